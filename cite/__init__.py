@@ -1,0 +1,1 @@
+"""Phrase grounding: given a photo and a phrase, find the box."""

@@ -1,0 +1,99 @@
+"""The sample record, and what a reader must provide."""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from pydantic import Field, PositiveInt, PrivateAttr, field_validator
+
+from cite.boxes import Box, Size, enclose
+from cite.errors import CiteError
+from cite.registry import Component, Registry
+
+SPLITS = ("train", "val", "test")
+
+
+class Phrase(NamedTuple):
+    text: str
+    boxes: Sequence[Box]  # none: the phrase is absent from the photo
+    categories: Sequence[str] = ()
+    caption: str = ""  # the sentence that the phrase comes from
+    merged: bool = True  # one answer encloses all boxes; otherwise each box is an answer
+
+    @property
+    def targets(self) -> Sequence[Box]:
+        return [enclose(self.boxes)] if self.merged and len(self.boxes) > 1 else self.boxes
+
+
+class Sample(NamedTuple):
+    """A photo and all its phrases."""
+
+    id: str
+    file: str  # relative to one of the data set's photo folders
+    size: Size | None  # the size that the boxes refer to, if the annotations give it
+    phrases: Sequence[Phrase]
+
+
+class Dataset(Component):
+    root: Path
+    images: Path | None = None  # the photos' folder, if it is not where the layout puts it
+    skip_missing: bool = False
+    skip_unreadable: bool = False
+    train_photos: PositiveInt | None = None
+    train_fraction: float = Field(1.0, gt=0, le=1)
+    seed: int = Field(0, ge=0)
+
+    photo_folders: ClassVar[tuple[str, ...]] = ("",)
+    # Photos that are broken in the archive that everybody has; a run gets past them.
+    known_unreadable: ClassVar[frozenset[str]] = frozenset()
+
+    _notes: Counter[str] = PrivateAttr(default_factory=Counter)
+
+    @field_validator("root", "images")
+    @classmethod
+    def _expand_home(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser()
+
+    @abstractmethod
+    def sources(self) -> Iterable[Path]:
+        """Every file that `read` depends on. The index is rebuilt when one changes."""
+
+    @abstractmethod
+    def read(self) -> Iterator[tuple[str, Sample]]:
+        """Yield (split, sample), once for each photo of each split."""
+
+    def note(self, what: str, count: int = 1) -> None:
+        """Count something that `read` leaves out or alters, so that it is reported."""
+        if count:
+            self._notes[what] += count
+
+    def take_notes(self) -> dict[str, int]:
+        notes, self._notes = self._notes, Counter()
+        return dict(notes)
+
+    @cached_property
+    def folders(self) -> list[Path]:
+        if self.images:
+            return [self.images, *(self.images / folder for folder in self.photo_folders)]
+        return [self.root / folder for folder in self.photo_folders]
+
+    def photo_path(self, sample: Sample) -> Path:
+        """Where the photo is or, if it is missing, where it was expected."""
+        paths = [folder / sample.file for folder in self.folders]
+        return next((path for path in paths if path.is_file()), paths[0])
+
+    def require(self, *names: str, layout: str) -> None:
+        """Stop unless the root holds all of `names`."""
+        absent = [name for name in names if not (self.root / name).exists()]
+        if absent:
+            raise self.wrong_root(f"has no {absent[0]}", layout)
+
+    def wrong_root(self, problem: str, layout: str) -> CiteError:
+        problem = problem if self.root.exists() else "does not exist"
+        return CiteError(f"{self.root} {problem}. Set dataset.root to a folder with {layout}.")
+
+
+DATASETS: Registry[Dataset] = Registry("dataset")

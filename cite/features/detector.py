@@ -1,0 +1,156 @@
+"""A frozen OWL-ViT or OWLv2: proposals, region features and phrase features in one object."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.ops import box_convert
+
+from cite.boxes import clip, extent
+from cite.errors import CiteError
+from cite.features.base import Proposer, TextEncoder
+from cite.features.hub import Snapshot, load_pretrained, snapshot
+from cite.features.int8 import quantise_linear_layers
+from cite.images import fit_longer_side
+from cite.regions import Regions
+from cite.runtime import EncoderPrecision, choose_encoder_precision
+
+PADDING_GREY = (128, 128, 128)
+PHRASES_AT_ONCE = 128
+LONGEST_PHRASE = 1000  # characters; far more than fill the tokens
+
+
+class Detector(Proposer, TextEncoder):
+    """Features are laid out so that the detector's own logit is a dot product:
+
+        region (D) = [gain * hidden, gain, offset]
+        phrase     = [class_weight.T @ text, class_bias @ text, 1, text]
+        logit      = region @ phrase[:D]
+
+    So one cached vector a box serves both the detector's score and the head above it.
+    """
+
+    name: str = "detector"
+    model: str = "google/owlvit-base-patch32"
+    revision: str | None = None
+    precision: EncoderPrecision = "auto"
+
+    def prepare(self) -> None:
+        _ = self.network, self.preprocessing
+
+    def saved_settings(self) -> dict[str, Any]:
+        return super().saved_settings() | {"revision": self.hub.revision}
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"precision": self.chosen_precision}
+
+    def departures(self) -> list[str]:
+        return [f"proposals, regions and phrases all come from {self.model}"]
+
+    @property
+    def chosen_precision(self) -> EncoderPrecision:
+        return choose_encoder_precision(self.precision, self._device)
+
+    @cached_property
+    def hub(self) -> Snapshot:
+        return snapshot(self.model, self.revision)
+
+    @cached_property
+    def network(self) -> Any:
+        import transformers
+
+        kind = load_pretrained(transformers.AutoConfig, self.hub.folder).model_type
+        if kind not in ("owlvit", "owlv2"):
+            raise CiteError(f"detector.model={self.model} is a {kind}; use an OWL-ViT or OWLv2.")
+        name = "OwlViTForObjectDetection" if kind == "owlvit" else "Owlv2ForObjectDetection"
+        network = load_pretrained(getattr(transformers, name), self.hub.folder, use_safetensors=True)
+        network.float().eval().requires_grad_(False).to(self._device)
+        layers = getattr(network, kind).vision_model.encoder.layers
+        if network.config.vision_config.hidden_act == "quick_gelu":
+            for layer in layers:
+                layer.mlp.activation_fn = QuickGeluInPlace()
+        if self.chosen_precision == "int8":
+            quantise_linear_layers(layers)
+        return network
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return load_pretrained(AutoTokenizer, self.hub.folder)
+
+    @cached_property
+    def preprocessing(self) -> tuple[Tensor, Tensor]:
+        """Each channel's mean and deviation. Both families use CLIP's."""
+        from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+
+        return torch.tensor(OPENAI_CLIP_MEAN)[:, None, None], torch.tensor(OPENAI_CLIP_STD)[:, None, None]
+
+    @torch.inference_mode()
+    def propose(self, photo: Image.Image, photo_id: str) -> Regions:
+        pads = self.network.config.model_type == "owlv2"
+        grid = self._feature_grid(self._square(photo, pads))  # (1, rows, columns, hidden)
+        hidden = grid.flatten(1, 2)
+
+        centres = self.network.box_predictor(hidden, grid)[0]
+        corners = box_convert(centres, "cxcywh", "xyxy").cpu()
+        frame = (max(photo.size), max(photo.size)) if pads else photo.size
+        boxes = clip(corners * extent(frame, corners), photo.size)
+
+        head, hidden = self.network.class_head, hidden[0]
+        scale = F.elu(head.logit_scale(hidden)) + 1
+        gain = scale / (head.dense0(hidden).norm(dim=1, keepdim=True) + 1e-6)
+        features = torch.cat([gain * hidden, gain, scale * head.logit_shift(hidden)], dim=1)
+        return Regions(boxes, features.half().cpu(), photo.size)
+
+    def _square(self, photo: Image.Image, pads: bool) -> Image.Image:
+        side = self.network.config.vision_config.image_size
+        if not pads:
+            return photo.resize((side, side), Image.Resampling.BICUBIC)
+        square = Image.new("RGB", (side, side), PADDING_GREY)
+        square.paste(fit_longer_side(photo, side))
+        return square
+
+    def _feature_grid(self, square: Image.Image) -> Tensor:
+        mean, deviation = self.preprocessing
+        pixels = (torch.from_numpy(np.array(square)).permute(2, 0, 1) / 255 - mean) / deviation
+        reduced = self.chosen_precision == "bfloat16"
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=reduced):
+            return self.network.image_embedder(pixels[None].to(self._device))[0].float()
+
+    def canonical(self, phrase: str) -> str:
+        return super().canonical(phrase)[:LONGEST_PHRASE]
+
+    @torch.no_grad()
+    def encode_phrases(self, phrases: Sequence[str]) -> Tensor:
+        """A phrase longer than the text tower takes (14 tokens) is read from its start."""
+        towers = getattr(self.network, self.network.config.model_type)
+        tokens = self.tokenizer(
+            list(phrases),
+            truncation=True,
+            max_length=self.network.config.text_config.max_position_embeddings,
+            split_special_tokens=True,
+        )["input_ids"]
+        # Batches of one length need no padding, which would be most of the work.
+        lengths = torch.tensor([len(ids) for ids in tokens])
+        texts = torch.empty(len(tokens), towers.text_projection.out_features, device=self._device)
+        for length in lengths.unique():
+            for rows in (lengths == length).nonzero()[:, 0].split(PHRASES_AT_ONCE):
+                ids = torch.tensor([tokens[row] for row in rows.tolist()], device=self._device)
+                pooled = towers.text_model(input_ids=ids).pooler_output
+                texts[rows] = F.normalize(towers.text_projection(pooled))
+        classes = self.network.class_head.dense0
+        offsets = torch.stack([texts @ classes.bias, torch.ones_like(texts[:, 0])], dim=1)
+        return torch.cat([texts @ classes.weight, offsets, texts], dim=1)
+
+
+class QuickGeluInPlace(nn.Module):
+    """x * sigmoid(1.702 x), without the three temporary arrays."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return F.silu(inputs.mul_(1.702), inplace=True).div_(1.702)

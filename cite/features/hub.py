@@ -1,0 +1,61 @@
+"""Find a pretrained model's files, on the Hugging Face hub or in a folder."""
+
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cite.errors import CiteError, reason
+from cite.storage import digest, file_digest
+
+# Weights in any other format can run code as they load.
+PATTERNS = ["*.json", "*.txt", "*.model", "model*.safetensors"]
+
+
+class Snapshot(NamedTuple):
+    folder: Path
+    revision: str  # the hub's commit, or a digest of a local folder
+
+
+def snapshot(model: str, revision: str | None) -> Snapshot:
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        folder = download(model, revision)
+        return Snapshot(folder, folder.name)
+    files = sorted(path for pattern in PATTERNS for path in folder.glob(pattern))
+    found = digest([(path.name, file_digest(path)) for path in files])
+    if revision not in (None, found):
+        raise CiteError(f"The files in {folder} are not those that the model was trained with.")
+    return Snapshot(folder, found)
+
+
+@cache
+def download(model: str, revision: str | None, patterns: tuple[str, ...] = tuple(PATTERNS)) -> Path:
+    """A hub repository's folder. What is already downloaded needs no network."""
+    from huggingface_hub import snapshot_download
+
+    options: dict[str, Any] = {"revision": revision, "allow_patterns": list(patterns)}
+    with suppress(OSError, ValueError):
+        folder = Path(snapshot_download(model, local_files_only=True, **options))
+        if any(folder.glob("*.safetensors")):
+            return folder
+    try:
+        return Path(snapshot_download(model, **options))
+    except Exception as error:  # the hub client lets its HTTP library's errors through
+        raise CiteError(
+            f"{model} is no folder, and cannot be downloaded from the Hugging Face hub "
+            f"({reason(error)}). Check the name and the connection."
+        ) from error
+
+
+def load_pretrained(kind: Any, folder: Path, **options: Any) -> Any:
+    """`kind.from_pretrained`, quietly, and without running any code from the folder."""
+    from safetensors import SafetensorError
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    try:
+        return kind.from_pretrained(folder, trust_remote_code=False, **options)
+    except (OSError, ValueError, SafetensorError) as error:
+        raise CiteError(f"Cannot load the model in {folder}: {reason(error)}") from error

@@ -1,0 +1,46 @@
+"""Layers that both networks use."""
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class Block(nn.Module):
+    """Fully connected, batch norm, ReLU."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(inputs, outputs, bias=False)
+        self.norm = nn.BatchNorm1d(outputs)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        norm = self.norm
+        # One row has no variance, so it is normalised as in evaluation.
+        learning = self.training and len(rows) > 1
+        statistics = norm.running_mean, norm.running_var
+        return F.batch_norm(self.linear(rows), *statistics, norm.weight, norm.bias, learning).relu_()
+
+    def folded(self) -> tuple[Tensor, Tensor]:
+        """The weight and bias of one linear layer that includes the norm, for evaluation."""
+        norm = self.norm
+        assert norm.running_mean is not None and norm.running_var is not None
+        gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        return self.linear.weight * gain[:, None], norm.bias - norm.running_mean * gain
+
+
+class ConceptEmbeddings(nn.Module):
+    """K parallel embeddings of M values, summed by a phrase's concept weights."""
+
+    def __init__(self, inputs: int, concepts: int, width: int) -> None:
+        super().__init__()
+        self.concepts = concepts
+        # Batch norm works per output, so K layers side by side are one wide layer.
+        self.embed = Block(inputs, concepts * width)
+
+    def each(self, rows: Tensor) -> Tensor:
+        """(N, H) -> (N, K, M)."""
+        return self.embed(rows).unflatten(1, (self.concepts, -1))
+
+    def forward(self, rows: Tensor, weights: Tensor) -> Tensor:
+        """(N, H), (N, K) -> (N, M)."""
+        embeddings = self.each(rows)
+        return (embeddings * weights[:, :, None].to(embeddings.dtype)).sum(1)

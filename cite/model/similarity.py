@@ -1,0 +1,119 @@
+"""The paper's network (its Figure 1). With K=1 it is the Similarity Network."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from cite.boxes import spatial_features
+from cite.model.assignments import Assignment
+from cite.model.base import NETWORKS, Architecture, Network
+from cite.model.layers import Block, ConceptEmbeddings
+from cite.model.losses import concept_l1, logistic_loss
+from cite.model.records import Answers, Pairs, Queries
+
+# Pairs scored at once: on a CPU, few enough for the activations to stay in cache.
+TILE = {"cpu": 1024}
+LARGE_TILE = 1 << 17
+
+
+@NETWORKS.register("similarity")
+class Similarity(Architecture):
+    spatial: Literal[0, 5, 8] = 5
+
+    def build(self, region_size: int, phrase_size: int, assignment: Assignment) -> Network:
+        return SimilarityNetwork(self, region_size, phrase_size, assignment)
+
+
+class Branch(nn.Module):
+    def __init__(self, inputs: int, hidden: int, dropout: float) -> None:
+        super().__init__()
+        self.dropout = nn.Dropout(dropout)
+        self.first = Block(inputs, hidden)
+        self.second = nn.Linear(hidden, hidden)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        embedded = self.second(self.dropout(self.first(rows)))
+        return F.normalize(embedded.float()).to(embedded.dtype)
+
+
+class SimilarityNetwork(Network):
+    def __init__(
+        self, settings: Similarity, region_size: int, phrase_size: int, assignment: Assignment
+    ) -> None:
+        super().__init__()
+        self.settings = settings
+        hidden = 4 * settings.M
+        self.region_branch = Branch(region_size + settings.spatial, hidden, settings.dropout)
+        self.phrase_branch = Branch(phrase_size, hidden, settings.dropout)
+        self.joint = Block(hidden, hidden)
+        self.concepts = ConceptEmbeddings(hidden, settings.K, settings.M)
+        self.classifier = nn.Linear(settings.M, 1)
+        self.assigner = assignment.build(settings.K, phrase_size, hidden)
+
+    def embed_regions(self, features: Tensor, unit_boxes: Tensor) -> Tensor:
+        spatial = spatial_features(unit_boxes, self.settings.spatial)
+        return self.region_branch(torch.cat([features.float(), spatial], dim=1))
+
+    def forward(self, regions: Tensor, phrases: Tensor, weights: Tensor) -> Tensor:
+        """Embedded pairs (N, H), (N, H) and concept weights (N, K) -> logits (N,)."""
+        return self.classifier(self.concepts(self.joint(regions * phrases), weights))[:, 0]
+
+    def loss(self, batch: Pairs) -> Tensor:
+        features = batch.phrases.float()
+        weights, concept_logits = self.assigner(features, batch.texts)
+        regions = self.embed_regions(batch.regions, batch.unit_boxes)
+        logits = self(
+            regions.index_select(0, batch.pair_region),
+            self.phrase_branch(features).index_select(0, batch.pair_phrase),
+            weights.index_select(0, batch.pair_phrase),
+        )
+        sparsity = concept_l1(concept_logits, batch.phrase_of)
+        return logistic_loss(logits, batch.labels) + self.settings.l1 * sparsity
+
+    @torch.no_grad()
+    def answer(self, queries: Queries, with_captions: bool = False) -> Answers:
+        """What `forward` gives for every pair, with each repeated part computed once."""
+        features = queries.phrases.float()
+        phrases = self.phrase_branch(features)
+        # Fusion and the classifier are both linear: together, one vector a phrase.
+        weights = self.assigner(features, queries.texts).weights
+        readouts = (weights[:, :, None] * self.classifier.weight).flatten(1)
+        layers = [
+            (weight.to(phrases.dtype), bias.to(phrases.dtype))
+            for weight, bias in (self.joint.folded(), self.concepts.embed.folded())
+        ]
+        counts = [len(photo.boxes) for photo in queries.photos]
+        embedded = self.embed_regions(
+            torch.cat([photo.features for photo in queries.photos]),
+            torch.cat([photo.unit_boxes for photo in queries.photos]),
+        )
+
+        photo_of, phrase_of, pair_of = queries.distinct()
+        asked = phrase_of.split(photo_of.bincount(minlength=len(counts)).tolist())
+        logits = readouts.new_full((len(phrase_of), max(counts)), -torch.inf)
+        tile, row = TILE.get(phrases.device.type, LARGE_TILE), 0
+        with torch.autocast(phrases.device.type, enabled=False):  # the readout needs float32
+            for regions, of_photo in zip(embedded.split(counts), asked, strict=True):
+                for chosen in of_photo.split(max(1, tile // len(regions))):
+                    hidden = phrases[chosen, None] * regions
+                    for weight, bias in layers:
+                        hidden = F.linear(hidden, weight, bias).relu_()
+                    scores = hidden.float() @ readouts[chosen, :, None]
+                    logits[row : row + len(chosen), : len(regions)] = scores[..., 0]
+                    row += len(chosen)
+        boxes = pad_sequence([photo.boxes for photo in queries.photos], batch_first=True)
+        return Answers(boxes[queries.photo_of], logits[pair_of] + self.classifier.bias)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """The penalties of the authors' code."""
+        decays = {
+            5e-4: [block.linear.weight for block in self.modules() if isinstance(block, Block)],
+            1e-3: [self.region_branch.second.weight, self.phrase_branch.second.weight],
+            5e-3: [self.classifier.weight],
+        }
+        decayed = {id(weight) for weights in decays.values() for weight in weights}
+        decays[0.0] = [weight for weight in self.parameters() if id(weight) not in decayed]
+        return [{"params": weights, "weight_decay": decay} for decay, weights in decays.items()]

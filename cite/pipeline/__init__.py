@@ -1,0 +1,1 @@
+"""Join samples to their features, and make batches of them."""

@@ -1,0 +1,73 @@
+"""The cache folder: `<kind>/<settings key>/...`, each group with a note of what it holds."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from platformdirs import user_cache_path
+
+from cite.errors import CiteError, DamagedFileError
+from cite.regions import Regions
+from cite.storage import Tensors, digest, read_tensors, write_json
+
+Storage = Literal["float16", "uint8", "none"]
+
+ABOUT = "about.json"
+SPARE_BYTES = 200 << 20  # left free for logs and the saved model
+
+
+class Cache:
+    def __init__(self, folder: Path | None = None) -> None:
+        default = os.environ.get("CITE_CACHE") or user_cache_path("cite")
+        self.folder = Path(folder or default).expanduser().absolute()
+
+    def group(self, kind: str, settings: dict[str, Any]) -> Path:
+        """The folder for all that these settings produce. The note's date is its last use."""
+        folder = self.folder / kind / digest(settings)
+        write_json(folder / ABOUT, settings)
+        return folder
+
+    def require_space(self, needed: int) -> None:
+        free = shutil.disk_usage(self.folder).free
+        if needed + SPARE_BYTES > free:
+            raise CiteError(
+                f"The features need {needed / 1e9:,.1f} GB, and {self.folder} has "
+                f"{free / 1e9:,.1f} GB free. Set cache_dir to a larger disk, or use "
+                "cache_storage=uint8 (half the size) or none."
+            )
+
+
+def entry_path(group: Path, key: str) -> Path:
+    return group / key[:2] / f"{key}.safetensors"
+
+
+def read_entry(path: Path) -> Tensors | None:
+    """An entry's verified contents, or None if it has to be computed (again)."""
+    try:
+        return read_tensors(path)
+    except DamagedFileError:
+        return None
+
+
+def pack_regions(regions: Regions, storage: Storage) -> Tensors:
+    entry = {"boxes": regions.boxes, "size": torch.tensor(regions.size)}
+    if storage != "uint8" or not regions.features.numel():
+        return entry | {"features": regions.features}
+    # A range for each column, since a detector's columns differ widely in scale.
+    low, high = regions.features.aminmax(dim=0)
+    steps = (regions.features.float() - low) / _step(low, high)
+    return entry | {"levels": steps.round().to(torch.uint8), "low": low, "high": high}
+
+
+def unpack_regions(entry: Tensors) -> Regions:
+    width, height = entry["size"].tolist()
+    if "features" in entry:
+        return Regions(entry["boxes"], entry["features"], (width, height))
+    features = entry["levels"] * _step(entry["low"], entry["high"]) + entry["low"]
+    return Regions(entry["boxes"], features.half(), (width, height))
+
+
+def _step(low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+    return (high.float() - low).clamp_min(1e-12) / 255

@@ -1,0 +1,97 @@
+"""A data set's samples, parsed once and then read from disk one at a time."""
+
+import json
+from array import array
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from filelock import FileLock
+
+import cite.datasets
+from cite.datasets import SPLITS, Dataset, Phrase, Sample
+from cite.errors import CiteError
+from cite.pipeline.cache import Cache, read_entry
+from cite.storage import Tensors, file_digest, pack_json, replacing, unpack_json, write_tensors
+
+# These choose among the samples, or say where the photos are; they do not change what is read.
+NOT_IN_KEY = {"images", "skip_missing", "skip_unreadable", "train_photos", "train_fraction"}
+
+
+@dataclass
+class Samples:
+    """One split: a line of JSON a photo, found through its offset."""
+
+    path: Path
+    spans: np.ndarray  # (photos, 3): each line's offset and length, and its number of phrases
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def __getitem__(self, position: int) -> Sample:
+        start, length, _ = self.spans[position].tolist()
+        with self.path.open("rb") as file:
+            file.seek(start)
+            photo, name, size, phrases = json.loads(file.read(length))
+        return Sample(photo, name, size and tuple(size), [Phrase(*phrase) for phrase in phrases])
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (self[position] for position in range(len(self)))
+
+    @property
+    def phrase_counts(self) -> np.ndarray:
+        return self.spans[:, 2]
+
+    def select(self, chosen: np.ndarray) -> "Samples":
+        return Samples(self.path, self.spans[chosen])
+
+
+@dataclass
+class Index:
+    splits: dict[str, Samples]
+    notes: dict[str, int]  # what the reader left out or altered
+
+
+def open_index(dataset: Dataset, cache: Cache) -> Index:
+    settings = dataset.model_dump(mode="json", exclude=NOT_IN_KEY)
+    fingerprint = _fingerprint(dataset)
+    folder = cache.group("index", settings | {"root": str(dataset.root.absolute())})
+    lines, table = folder / f"{fingerprint}.jsonl", folder / f"{fingerprint}.safetensors"
+    with FileLock(folder / "lock"):
+        entry = read_entry(table)
+        if not (entry and lines.exists() and unpack_json(entry["lines"]) == file_digest(lines)):
+            entry = _write_lines(dataset, lines)
+            write_tensors(table, entry)
+    splits = {split: Samples(lines, entry[split].numpy()) for split in SPLITS if split in entry}
+    return Index(splits, unpack_json(entry["notes"]))
+
+
+def _fingerprint(dataset: Dataset) -> str:
+    """Changes with any annotation file, and with the code that reads them."""
+    state = xxhash.xxh3_128(dataset.source_digest().encode())
+    for module in [Path(__file__), *sorted(Path(cite.datasets.__file__).parent.glob("*.py"))]:
+        state.update(module.read_bytes())
+    for path in dataset.sources():
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise CiteError(f"Cannot read {path}: {error.strerror}.") from error
+        state.update(f"{path.name}{status.st_size},{status.st_mtime_ns},{status.st_ctime_ns}".encode())
+    return state.hexdigest()
+
+
+def _write_lines(dataset: Dataset, path: Path) -> Tensors:
+    spans = {split: array("q") for split in SPLITS}
+    dataset.take_notes()
+    with ExitStack() as stack:
+        file = stack.enter_context(stack.enter_context(replacing(path)).open("wb"))
+        for split, sample in dataset.read():
+            line = json.dumps(sample, separators=(",", ":")).encode() + b"\n"
+            spans[split].extend((file.tell(), len(line), len(sample.phrases)))
+            file.write(line)
+    entry = {split: torch.tensor(found).view(-1, 3) for split, found in spans.items() if found}
+    return entry | {"notes": pack_json(dataset.take_notes()), "lines": pack_json(file_digest(path))}

@@ -1,0 +1,109 @@
+"""Decide which of a split's photos a run uses, before any long work starts."""
+
+import logging
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from tqdm import tqdm
+
+from cite.boxes import Size
+from cite.datasets import Dataset, Sample
+from cite.errors import CiteError, PhotoError, first_few
+from cite.images import photo_size
+from cite.pipeline.index import Index, Samples
+from cite.storage import file_digest
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Photos:
+    """A split's photos that have phrases and are at hand."""
+
+    split: str
+    samples: Samples
+    digests: np.ndarray = field(default_factory=lambda: np.empty(0, "S32"))  # of their files
+    unreadable: list[Sample] = field(default_factory=list)  # in an evaluation, these are misses
+    skipped_images: int = 0
+    skipped_phrases: int = 0
+
+    def keep(self, chosen: np.ndarray) -> None:
+        self.samples, self.digests = self.samples.select(chosen), self.digests[chosen]
+
+
+def listed_photos(dataset: Dataset, index: Index, split: str) -> Photos:
+    """The photos with phrases; of the train split, the seeded share that the user asked for."""
+    if split not in index.splits:
+        found = ", ".join(index.splits) or "none"
+        raise CiteError(f"{dataset.root} has no {split} split (it has: {found}).")
+    samples = index.splits[split]
+    samples = samples.select(samples.phrase_counts > 0)
+    if split == "train":
+        count = min(math.ceil(len(samples) * dataset.train_fraction), dataset.train_photos or len(samples))
+        order = np.random.default_rng(dataset.seed).permutation(len(samples))
+        samples = samples.select(np.sort(order[:count]))
+    return Photos(split, samples)
+
+
+def find_photos(dataset: Dataset, photos: Photos) -> None:
+    """Stop at missing photos, or leave them out if the user has asked for that."""
+    paths = (dataset.photo_path(sample) for sample in photos.samples)
+    missing = {place: path for place, path in enumerate(paths) if not path.is_file()}
+    if not missing:
+        return
+    counts = f"{len(missing):,} of the {len(photos.samples):,} {photos.split} photos"
+    if not dataset.skip_missing:
+        raise CiteError(
+            f"{counts} are missing: {first_few(list(missing.values()), 2)}. Add them, set "
+            "dataset.images to their folder, or leave them out with dataset.skip_missing=true."
+        )
+    log.warning(f"Skipping {counts}, which are missing.")
+    present = np.ones(len(photos.samples), bool)
+    present[list(missing)] = False
+    photos.skipped_images = len(missing)
+    photos.skipped_phrases = int(photos.samples.phrase_counts[~present].sum())
+    photos.samples = photos.samples.select(present)
+
+
+def identify_photos(dataset: Dataset, photos: Photos) -> None:
+    """Digest each file, and check its header against the annotations."""
+    photos.digests = np.zeros(len(photos.samples), "S32")
+    progress = tqdm(photos.samples, f"Reading {photos.split} photos", len(photos.samples), delay=3)
+    for place, sample in enumerate(progress):
+        path = dataset.photo_path(sample)
+        try:
+            size = photo_size(path)
+            if sample.size and not same_shape(size, sample.size):
+                raise PhotoError(
+                    f"{path} is {size[0]} x {size[1]}, but its boxes were drawn on a photo of "
+                    f"{sample.size[0]} x {sample.size[1]}."
+                )
+            photos.digests[place] = file_digest(path)
+        except PhotoError as error:
+            pass_over(dataset, photos, sample, error)
+    photos.keep(photos.digests != b"")
+
+
+def pass_over(dataset: Dataset, photos: Photos, sample: Sample, error: PhotoError) -> None:
+    """Record an unreadable photo if the run may go on without it, and otherwise stop."""
+    if not (dataset.skip_unreadable or sample.id in dataset.known_unreadable):
+        raise PhotoError(f"{error} To go on without it, set dataset.skip_unreadable=true.") from error
+    outcome = "left out of training" if photos.split == "train" else "counted as misses"
+    log.warning(f"{error} Its {len(sample.phrases)} phrases are {outcome}.")
+    photos.unreadable.append(sample)
+
+
+def same_shape(size: Size, annotated: Size) -> bool:
+    """Whether a photo is the annotated one or a scaled copy, up to rounding."""
+    slack = 1.5 * max(*size, *annotated)
+    return abs(size[0] * annotated[1] - size[1] * annotated[0]) <= slack
+
+
+def leave_out_shared(train: Photos, held_out: list[Photos]) -> int:
+    """Keep a photo out of training if the same file is also evaluated on. Returns their number."""
+    shared = np.isin(train.digests, np.concatenate([photos.digests for photos in held_out]))
+    if shared.any():
+        log.warning(f"{shared.sum():,} train photos are also in val or test, and are not trained on.")
+        train.keep(~shared)
+    return int(shared.sum())

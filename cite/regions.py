@@ -1,0 +1,34 @@
+"""The record that encoders produce and networks consume."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cite.boxes import Size, extent
+
+
+@dataclass
+class Regions:
+    """One photo's candidate boxes, each with a feature vector."""
+
+    boxes: Tensor  # (N, 4) float32 pixels
+    features: Tensor  # (N, D) float16; D is 0 before a region encoder has run
+    size: Size
+
+    @property
+    def unit_boxes(self) -> Tensor:
+        return self.boxes / extent(self.size, self.boxes)
+
+    def to(self, device: torch.device) -> "Regions":
+        return Regions(self.boxes.to(device), self.features.to(device), self.size)
+
+    def resized(self, size: Size) -> "Regions":
+        """The same regions on a copy of the photo at another size."""
+        if size == self.size:
+            return self
+        return Regions(self.unit_boxes * extent(size, self.boxes), self.features, size)
+
+    def joined(self, other: "Regions") -> "Regions":
+        boxes = torch.cat([self.boxes, other.boxes])
+        return Regions(boxes, torch.cat([self.features, other.features]), self.size)

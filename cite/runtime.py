@@ -1,0 +1,85 @@
+"""Choose the device and the precision, and spread photos over the cores."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Literal, TypeVar
+
+import torch
+
+from cite.errors import CiteError
+
+Precision = Literal["auto", "32-true", "bf16-mixed"]  # Lightning's names
+EncoderPrecision = Literal["auto", "float32", "bfloat16", "int8"]
+
+MAX_WORKERS = 8
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device("cuda" if name == "gpu" else name)
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise CiteError(f"The device {name!r} is not available here. Use auto or cpu.") from error
+    return device
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware has bfloat16 instructions; emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def has_int8(device: torch.device) -> bool:
+    return (
+        device.type == "cpu"
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    )
+
+
+def choose_precision(wanted: Precision, device: torch.device) -> Literal["32-true", "bf16-mixed"]:
+    if wanted == "auto":
+        return "bf16-mixed" if has_bfloat16(device) else "32-true"
+    return wanted
+
+
+def choose_encoder_precision(wanted: EncoderPrecision, device: torch.device) -> EncoderPrecision:
+    if wanted == "auto":
+        return "bfloat16" if has_bfloat16(device) else "int8" if has_int8(device) else "float32"
+    # A model saved with int8 must still answer on other hardware.
+    return "float32" if wanted == "int8" and not has_int8(device) else wanted
+
+
+def autocast(precision: Precision, device: torch.device) -> torch.autocast:
+    enabled = choose_precision(precision, device) == "bf16-mixed"
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+
+
+def map_on_cores(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map`, in order, with an item a core: much of a photo's work cannot use several."""
+    cores = torch.get_num_threads()
+    workers = min(cores, MAX_WORKERS)
+    pool = ThreadPoolExecutor(workers, initializer=_use_threads, initargs=(cores // workers,))
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(cores)
+
+
+def _use_threads(count: int) -> None:
+    torch.set_num_threads(count)
+    torch.get_num_threads()  # applies the setting to this thread now
