@@ -13,3 +13,26 @@ def normalise(text: str) -> str:
 
 def split_words(text: str) -> list[str]:
     return WORD.findall(normalise(text))
+
+
+def stems(text: str) -> list[str]:
+    """The words without a final s, which is enough to match "dogs" with "dog"."""
+    return [word.removesuffix("s") for word in split_words(text)]
+
+
+def locate_phrases(phrases: list[list[str]], caption: list[str]) -> list[int | None]:
+    """Where each phrase's words start in the caption's, or None if they are not in it.
+
+    Longer phrases choose first, and each takes its first free place, so that "a man" is not
+    found inside "a man's hat" when it also stands alone, and a repeated phrase moves on.
+    """
+    starts: list[int | None] = [None] * len(phrases)
+    taken: set[int] = set()
+    for which in sorted(range(len(phrases)), key=lambda which: -len(phrases[which])):
+        words = phrases[which]
+        spans = [range(at, at + len(words)) for at in range(len(caption)) if words and caption[at : at + len(words)] == words]
+        if spans:
+            span = next((span for span in spans if taken.isdisjoint(span)), spans[0])
+            starts[which] = span.start
+            taken.update(span)
+    return starts

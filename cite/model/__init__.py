@@ -1,6 +1,6 @@
 """Plain `nn.Module`s: networks, concept embeddings, assignments and losses."""
 
-from cite.model import similarity
+from cite.model import ranker, similarity
 from cite.model.assignments import ASSIGNMENTS, Assigner, Assignment, TrainingPhrases
 from cite.model.base import NETWORKS, Architecture, Network
 from cite.model.records import Answers, Pairs, Queries
@@ -16,5 +16,6 @@ __all__ = [
     "Pairs",
     "Queries",
     "TrainingPhrases",
+    "ranker",
     "similarity",
 ]

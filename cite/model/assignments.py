@@ -40,8 +40,8 @@ class Assigner(nn.Module, ABC):
 
 
 class Assignment(Component):
-    def count(self, wanted: int, phrases: TrainingPhrases) -> int:
-        """K for this data, where the user asked for `wanted`."""
+    def count(self, wanted: int, categories: Iterable[Sequence[str]]) -> int:
+        """K, given the one asked for and each training phrase's categories."""
         return wanted
 
     @abstractmethod
@@ -122,8 +122,8 @@ class ByHash(Assigner):
 
 @ASSIGNMENTS.register("coarse")
 class Coarse(Assignment):
-    def count(self, wanted: int, phrases: TrainingPhrases) -> int:
-        found = {category for _, categories in phrases.categorised() for category in categories}
+    def count(self, wanted: int, categories: Iterable[Sequence[str]]) -> int:
+        found = {category for of_phrase in categories for category in of_phrase}
         if not found:
             raise CiteError(
                 "assign=coarse makes an embedding for each phrase category, and this data set's "

@@ -1,7 +1,13 @@
-"""Layers that both networks use."""
+"""The layers that the networks are made of."""
 
+import zlib
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+WORD_GAIN = 5.0  # a word is in few batches, so its embedding takes larger steps
 
 
 class Block(nn.Module):
@@ -44,3 +50,52 @@ class ConceptEmbeddings(nn.Module):
         """(N, H), (N, K) -> (N, M)."""
         embeddings = self.each(rows)
         return (embeddings * weights[:, :, None].to(embeddings.dtype)).sum(1)
+
+
+class BoxAttention(nn.Module):
+    """A transformer layer among a phrase's candidates, biased by how their boxes overlap."""
+
+    HEADS = 4
+
+    def __init__(self, hidden: int) -> None:
+        super().__init__()
+        self.project = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, 3 * hidden))
+        self.bias = nn.Parameter(4 * torch.eye(3, self.HEADS))  # a head a relation, and one free
+        self.merge = nn.Linear(hidden, hidden)
+        self.mix = nn.Sequential(nn.LayerNorm(hidden), mlp(hidden, 2 * hidden, hidden))
+
+    def forward(self, tokens: Tensor, relations: Tensor) -> Tensor:
+        """(Q, C, H), (Q, C, C, 3) -> (Q, C, H)."""
+        query, key, value = self.project(tokens).unflatten(2, (3, self.HEADS, -1)).permute(2, 0, 3, 1, 4)
+        bias = (relations @ self.bias).permute(0, 3, 1, 2)
+        weights = (query @ key.mT * query.shape[-1] ** -0.5 + bias).softmax(3)
+        tokens = tokens + self.merge((weights @ value).transpose(1, 2).flatten(2))
+        return tokens + self.mix(tokens)
+
+
+class HashedWords(nn.Module):
+    """Word embeddings without a vocabulary, so that any word of any data set has one."""
+
+    def __init__(self, buckets: int, size: int) -> None:
+        super().__init__()
+        self.table = nn.Embedding(buckets, size, padding_idx=0)
+        nn.init.zeros_(self.table.weight)  # a word that training never saw adds nothing
+
+    def forward(self, rows: Sequence[Sequence[str]], length: int) -> Tensor:
+        """The first `length` words of each row -> (rows, length, size)."""
+        buckets = self.table.num_embeddings - 1
+        ids = [[zlib.crc32(word.encode()) % buckets + 1 for word in row[:length]] for row in rows]
+        padded = torch.tensor([row + [0] * (length - len(row)) for row in ids])
+        return WORD_GAIN * self.table(padded.to(self.table.weight.device))
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(inplace=True), nn.Linear(hidden, outputs))
+
+
+def silent(inputs: int, outputs: int) -> nn.Linear:
+    """A layer that gives zeros until it is trained."""
+    layer = nn.Linear(inputs, outputs)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer

@@ -40,6 +40,11 @@ class FeatureSplit:
         asked = [sample.phrases for sample in self.samples(places)]
         return build_queries([self.regions(place) for place in places], asked, self.phrases)
 
+    def feature_sizes(self) -> tuple[int, int]:
+        """The number of values for a region and for a phrase."""
+        queries = self.queries([0])
+        return queries.photos[0].features.shape[1], queries.phrases.shape[1]
+
     def batch_count(self, phrases: int) -> int:
         """How many batches of whole photos it takes for about so many phrases each."""
         return min(len(self), max(1, round(self.phrase_count / phrases)))

@@ -27,6 +27,7 @@ class Photos:
     unreadable: list[Sample] = field(default_factory=list)  # in an evaluation, these are misses
     skipped_images: int = 0
     skipped_phrases: int = 0
+    shared_images: int = 0  # left out of train because val or test has the same file
 
     def keep(self, chosen: np.ndarray) -> None:
         self.samples, self.digests = self.samples.select(chosen), self.digests[chosen]
@@ -100,10 +101,10 @@ def same_shape(size: Size, annotated: Size) -> bool:
     return abs(size[0] * annotated[1] - size[1] * annotated[0]) <= slack
 
 
-def leave_out_shared(train: Photos, held_out: list[Photos]) -> int:
-    """Keep a photo out of training if the same file is also evaluated on. Returns their number."""
+def leave_out_shared(train: Photos, held_out: list[Photos]) -> None:
+    """Keep a photo out of training if the same file is also evaluated on."""
     shared = np.isin(train.digests, np.concatenate([photos.digests for photos in held_out]))
     if shared.any():
         log.warning(f"{shared.sum():,} train photos are also in val or test, and are not trained on.")
         train.keep(~shared)
-    return int(shared.sum())
+    train.shared_images = int(shared.sum())

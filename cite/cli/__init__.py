@@ -1,0 +1,1 @@
+"""Turn arguments and Hydra configs into plain values, and print the results."""

@@ -1,0 +1,100 @@
+"""The command behind train.py and cite-train."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+from omegaconf import DictConfig, OmegaConf
+
+from cite.cli.config import CommonOptions, hydra_job, typed_keys
+from cite.cli.summary import describe
+from cite.datasets import DATASETS
+from cite.errors import CiteError
+from cite.features.encoders import GROUPS, EncoderSettings
+from cite.model import ASSIGNMENTS, NETWORKS, Architecture
+from cite.pipeline.cache import Cache
+from cite.registry import parse
+from cite.training.run import train
+from cite.training.settings import Experiment, LoggerName, Optimisation, Sampling
+
+
+class TrainOptions(CommonOptions):
+    proposals: dict[str, Any]
+    regions: dict[str, Any]
+    text: dict[str, Any]
+    model: dict[str, Any]
+    assign: dict[str, Any]
+    sampling: Sampling
+    optim: Optimisation
+    init_from: Path | None
+    logger: LoggerName
+    run_dir: str
+    paper: dict[str, Any]  # the data set's settings, which the paper recipe refers to
+
+
+def run(config: DictConfig) -> None:
+    with hydra_job(config) as (values, folder):
+        experiment = experiment_from(values, typed_keys())
+        OmegaConf.save(config, folder / "config.yaml", resolve=True)
+        print(describe(train(experiment, folder), folder))
+
+
+def experiment_from(values: dict[str, Any], typed: Sequence[str] = ()) -> Experiment:
+    options = parse(TrainOptions, values)
+    architecture = NETWORKS.build(options.model)
+    if options.init_from:
+        _refuse(typed, ("model", "assign", *GROUPS), "init_from keeps the saved model's network and features")
+    if architecture.needs_detector:
+        _refuse(typed, ("sampling",), "recipe=detector ranks a shortlist and samples no pairs")
+    trainer = options.trainer.model_extra or {}
+    if options.optim.schedule == "cosine" and (trainer.get("max_epochs") or 0) < 0:
+        raise CiteError("optim.schedule=cosine needs an end: set trainer.max_epochs.")
+    return Experiment(
+        dataset=DATASETS.build(options.dataset),
+        encoders=_encoders(options, architecture),
+        architecture=architecture,
+        assignment=ASSIGNMENTS.build(options.assign),
+        sampling=options.sampling,
+        optimisation=options.optim,
+        init_from=options.init_from and options.init_from.expanduser(),
+        baseline=options.baseline,
+        cache=Cache(options.cache_dir),
+        storage=options.cache_storage,
+        device=options.trainer.device(),
+        precision=options.trainer.precision,
+        logger=options.logger,
+        trainer=trainer,
+        seed=options.seed,
+    )
+
+
+def _encoders(options: TrainOptions, architecture: Architecture) -> EncoderSettings | None:
+    groups = {group: getattr(options, group) for group in GROUPS}
+    names = {settings.get("name") for settings in groups.values()}
+    if options.dataset.get("name") == "hdf5" or "stored" in names:
+        if names != {"stored"} or options.dataset.get("name") != "hdf5" or architecture.needs_detector:
+            raise CiteError(
+                "dataset=hdf5 holds finished features, so it takes no other recipe, proposals, "
+                "regions or text; and only it has stored ones."
+            )
+        if getattr(architecture, "spatial", 0):
+            raise CiteError("HDF5 features already include the spatial values. Set model.spatial=0.")
+        return None
+    if "detector" not in names and not architecture.needs_detector:
+        return groups
+    if any(settings != {"name": "detector"} for settings in groups.values()):
+        raise CiteError(
+            "A detector supplies proposals, regions and text together, so none can be replaced, "
+            "and model=ranker needs one. Use recipe=detector as it is, or recipe=paper."
+        )
+    return {"detector": options.detector}
+
+
+def _refuse(typed: Sequence[str], groups: Sequence[str], why: str) -> None:
+    for key in typed:
+        if key.partition(".")[0] in groups:
+            raise CiteError(f"{key} would have no effect: {why}.")
+
+
+main = hydra.main("pkg://cite.conf", "train", version_base="1.3")(run)

@@ -1,0 +1,146 @@
+"""A trained model, and the folder that holds it."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+
+from cite.errors import CiteError, DamagedFileError, reason
+from cite.features import Encoders
+from cite.features.base import Encoder
+from cite.grounding.calibration import Calibration
+from cite.model import ASSIGNMENTS, NETWORKS, Answers, Network, Queries
+from cite.pipeline.cache import Storage
+from cite.registry import Settings, parse
+from cite.runtime import Precision, autocast
+from cite.storage import (
+    Tensors,
+    link_or_copy,
+    read_tensors,
+    replacing,
+    tensors_digest,
+    write_json,
+    write_tensors,
+)
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS, TEXT_STATE = "config.json", "weights.safetensors", "text.safetensors"
+
+
+class ModelConfig(Settings):
+    """The contents of config.json."""
+
+    format_version: int = FORMAT_VERSION
+    network: dict[str, Any]
+    assignment: dict[str, Any]
+    encoders: dict[str, dict[str, Any]] | None  # None for a model trained on HDF5 features
+    region_size: PositiveInt
+    phrase_size: PositiveInt
+    text_state: str = ""  # the digest of text.safetensors, if the phrase encoder has a state
+    storage: Storage = "float16"
+    precision: Precision = "auto"
+    calibration: Calibration = Calibration()
+    training: dict[str, Any] = {}  # where the model came from
+
+    def build_network(self) -> Network:
+        assignment = ASSIGNMENTS.build(self.assignment)
+        return NETWORKS.build(self.network).build(self.region_size, self.phrase_size, assignment)
+
+
+@dataclass
+class Model:
+    config: ModelConfig
+    network: Network
+    encoders: Encoders | None
+    text_file: Path | None
+    device: torch.device
+
+    @torch.inference_mode()
+    def answer(self, queries: Queries, with_captions: bool = False) -> Answers:
+        with autocast(self.config.precision, self.device):
+            boxes, logits = self.network.answer(queries.to(self.device), with_captions)
+        return Answers(boxes.cpu(), logits.cpu())
+
+    def weights_digest(self) -> str:
+        return tensors_digest({name: value.cpu() for name, value in self.network.state_dict().items()})
+
+    def save(self, folder: Path) -> None:
+        with replacing(folder) as partial:
+            write_tensors(partial / WEIGHTS, self.network.state_dict())
+            if self.text_file:
+                # A link, so that a sweep's runs share one PCA projection on disk.
+                link_or_copy(self.text_file, partial / TEXT_STATE)
+            config = self.config.model_dump(mode="json")
+            if self.encoders:
+                parts = self.encoders.parts.items()
+                config["encoders"] = {group: _export(part, group, partial) for group, part in parts}
+            write_json(partial / CONFIG, config)
+
+
+def load_model(folder: Path, device: torch.device) -> Model:
+    """Open a model folder, or the run folder that holds one."""
+    if not (folder / CONFIG).exists() and (folder / "model" / CONFIG).exists():
+        folder = folder / "model"
+    config = read_config(folder)
+    try:
+        network = config.build_network()
+        _load_weights(network, read_tensors(folder / WEIGHTS))
+        encoders, text_file = None, None
+        if config.encoders:
+            encoders = Encoders.build(config.encoders, device)
+            for part in encoders.parts.values():
+                _point_at_own_files(part, folder)
+        if encoders and config.text_state:
+            text_file = folder / TEXT_STATE
+            state = read_tensors(text_file)
+            if tensors_digest(state) != config.text_state:
+                raise DamagedFileError(f"{text_file} belongs to another model.")
+            encoders.text.load_state(state)
+    except DamagedFileError as error:
+        raise DamagedFileError(f"{error} Copy the model folder again, or retrain.") from error
+    except CiteError as error:
+        raise CiteError(f"{folder / CONFIG}: {error}") from error
+    return Model(config, network.eval().to(device), encoders, text_file, device)
+
+
+def read_config(folder: Path) -> ModelConfig:
+    path = folder / CONFIG
+    if not path.is_file():
+        raise CiteError(f"{folder} is not a saved model: it has no {CONFIG}. Give a run's model/ folder.")
+    try:
+        values = json.loads(path.read_text("utf-8-sig"))
+        version = values["format_version"]
+        if version > FORMAT_VERSION:
+            raise CiteError(f"format {version} is newer than this release reads. Upgrade CITE.")
+        return parse(ModelConfig, values)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DamagedFileError(f"{path} is damaged or not a CITE model's ({reason(error)}).") from error
+    except CiteError as error:
+        raise CiteError(f"{path}: {error}") from error
+
+
+def _load_weights(network: Network, weights: Tensors) -> None:
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        raise DamagedFileError(f"{WEIGHTS} does not fit the network in {CONFIG}.") from error
+
+
+def _export(part: Encoder, group: str, folder: Path) -> dict[str, Any]:
+    """The part's settings, after copying the user's own files into the model folder."""
+    settings = part.saved_settings()
+    for setting in part.files:
+        if source := getattr(part, setting):
+            settings[setting] = f"{group}_{setting}{''.join(source.suffixes[-2:])}"
+            shutil.copyfile(source, folder / settings[setting])
+    return settings
+
+
+def _point_at_own_files(part: Encoder, folder: Path) -> None:
+    for setting in part.files:
+        if name := getattr(part, setting):
+            setattr(part, setting, folder / name.name)

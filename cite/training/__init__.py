@@ -1,0 +1,1 @@
+"""Pair sampling, the DataModule, the LightningModule and the schedule."""

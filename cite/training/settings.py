@@ -1,0 +1,60 @@
+"""Everything that decides a training run, as plain validated values."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from cite.datasets import Dataset
+from cite.features.encoders import EncoderSettings
+from cite.model import Architecture, Assignment
+from cite.pipeline.cache import Cache, Storage
+from cite.registry import Settings
+from cite.runtime import Precision
+
+LoggerName = Literal["csv", "tensorboard", "wandb"]
+
+
+class Sampling(Settings):
+    positive_iou: float = Field(0.6, gt=0, le=1)
+    negative_iou: float = Field(0.3, gt=0, le=1)
+    fallback_iou: float = Field(0.4, gt=0, le=1)  # for a phrase with too few negatives
+    negatives: PositiveInt = 2  # for each positive
+    add_truth: bool = True  # annotated boxes join the train split's proposals
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if not self.negative_iou <= self.fallback_iou <= self.positive_iou:
+            raise ValueError("negative_iou <= fallback_iou <= positive_iou must hold")
+        return self
+
+
+class Optimisation(Settings):
+    # paper: Adam, then SGD at a tenth of the rate, each until `patience` epochs bring no gain.
+    # cosine: AdamW, with the rate rising briefly and then falling to zero over all epochs.
+    schedule: Literal["paper", "cosine"] = "paper"
+    lr: PositiveFloat = 5e-5
+    batch_size: PositiveInt = 200  # phrases, on average: a batch holds whole photos
+    patience: PositiveInt = 5
+    min_gain: float = Field(0.0005, ge=0)
+
+
+@dataclass
+class Experiment:
+    dataset: Dataset
+    encoders: EncoderSettings | None  # None for HDF5 features
+    architecture: Architecture
+    assignment: Assignment
+    sampling: Sampling
+    optimisation: Optimisation
+    init_from: Path | None  # its encoders, architecture and assignment replace those above
+    baseline: dict[str, Any] | None  # the detector to compare with
+    cache: Cache
+    storage: Storage
+    device: torch.device
+    precision: Precision
+    logger: LoggerName
+    trainer: dict[str, Any]  # further arguments for Lightning's Trainer
+    seed: int

@@ -1,0 +1,2 @@
+name: kmeans
+seed: ${seed}

@@ -1,0 +1,2 @@
+name: flickr30k
+root: data/flickr30k

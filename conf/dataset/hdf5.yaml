@@ -1,0 +1,12 @@
+# @package _global_
+defaults:
+  - override /proposals: stored
+  - override /regions: stored
+  - override /text: stored
+
+dataset:
+  name: hdf5
+  root: data/hdf5
+  normalise: true  # L2-normalise the 4,096 visual values of each region
+paper:
+  spatial: 0  # the files include the spatial values

@@ -1,0 +1,16 @@
+# @package _global_
+# A conditional head over a frozen open-vocabulary detector.
+defaults:
+  - override /proposals: detector
+  - override /regions: detector
+  - override /text: detector
+  - override /model: ranker
+
+optim:
+  schedule: cosine
+  lr: 2.0e-3
+  batch_size: 200
+trainer:
+  precision: 32-true  # the head is small and mostly geometry, which bfloat16 would blur
+  max_epochs: 4
+  gradient_clip_val: 2.0

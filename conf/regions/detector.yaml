@@ -1,0 +1,1 @@
+name: detector  # set by the top-level detector.*

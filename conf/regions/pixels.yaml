@@ -1,0 +1,2 @@
+name: pixels
+grid: 8

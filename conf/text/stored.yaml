@@ -1,0 +1,1 @@
+name: stored  # in the files of dataset=hdf5

@@ -1,0 +1,13 @@
+# Later entries win: a data set picks a recipe, and a recipe picks the groups above it.
+defaults:
+  - common
+  - proposals: edge_boxes
+  - regions: vgg16
+  - text: hglmm
+  - model: similarity
+  - assign: learned
+  - recipe: paper
+  - dataset: shapes
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
