@@ -1,5 +1,6 @@
 """Box conventions. A box is [x0, y0, x1, y1] in pixels, with the far edge exclusive."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -19,6 +20,8 @@ def from_inclusive(corners: Sequence[float], origin: int) -> Box:
 
 def from_xywh(values: Sequence[float]) -> Box:
     x, y, width, height = map(float, values)
+    if not math.isfinite(x + y + width + height):
+        raise ValueError(f"{list(values)} is not a box")
     return x, y, x + width, y + height
 
 
@@ -37,7 +40,9 @@ def clip(boxes: Tensor, size: Size) -> Tensor:
 
 
 def area(boxes: Tensor) -> Tensor:
-    return (boxes[..., 2] - boxes[..., 0]).clamp_min(0) * (boxes[..., 3] - boxes[..., 1]).clamp_min(0)
+    return (boxes[..., 2] - boxes[..., 0]).clamp_min(0) * (boxes[..., 3] - boxes[..., 1]).clamp_min(
+        0
+    )
 
 
 def intersection(first: Tensor, second: Tensor) -> Tensor:

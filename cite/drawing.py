@@ -55,7 +55,10 @@ def draw_sheet(photos: Iterable[tuple[Image.Image, list[Mark]]], columns: int = 
     sheet = Image.new("RGB", (columns * pitch, rows * pitch), "#303030")
     for place, tile in enumerate(tiles):
         row, column = divmod(place, columns)
-        corner = column * pitch + (pitch - tile.width) // 2, row * pitch + (pitch - tile.height) // 2
+        corner = (
+            column * pitch + (pitch - tile.width) // 2,
+            row * pitch + (pitch - tile.height) // 2,
+        )
         sheet.paste(tile, corner)
     return sheet
 

@@ -121,7 +121,10 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if profile and image.mode in ("RGB", "CMYK", "L"):
         try:
             srgb = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+            image = (
+                ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
+                or image
+            )
         except ImageCms.PyCMSError:
             pass  # viewers, too, ignore a profile that is broken or for another mode
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -4,11 +4,13 @@ import re
 import unicodedata
 
 WORD = re.compile(r"[^\W_]+")
+# Soft hyphens and zero-width marks come along when text is pasted; phones curl apostrophes.
+INVISIBLE = str.maketrans("\u2018\u2019", "''", "\u00ad\u200b\u200e\u200f\u2060\ufeff")
 
 
 def normalise(text: str) -> str:
     """Remove differences of letter case, spacing and Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).translate(INVISIBLE).casefold().split())
 
 
 def split_words(text: str) -> list[str]:
@@ -30,7 +32,11 @@ def locate_phrases(phrases: list[list[str]], caption: list[str]) -> list[int | N
     taken: set[int] = set()
     for which in sorted(range(len(phrases)), key=lambda which: -len(phrases[which])):
         words = phrases[which]
-        spans = [range(at, at + len(words)) for at in range(len(caption)) if words and caption[at : at + len(words)] == words]
+        spans = [
+            range(at, at + len(words))
+            for at in range(len(caption))
+            if words and caption[at : at + len(words)] == words
+        ]
         if spans:
             span = next((span for span in spans if taken.isdisjoint(span)), spans[0])
             starts[which] = span.start

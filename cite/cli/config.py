@@ -8,8 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import hydra
 import torch
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ConfigDict, Field, field_validator
@@ -82,15 +84,28 @@ def resolve(config: DictConfig) -> dict[str, Any]:
     try:
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
-        raise CiteError(f"Give a value for {error.full_key}, as in {error.full_key}=PATH.") from error
+        raise CiteError(
+            f"Give a value for {error.full_key}, as in {error.full_key}=PATH."
+        ) from error
     except OmegaConfBaseException as error:
         raise CiteError(f"{error.full_key}: {reason(error)}") from error
     return values
 
 
+def compose(overrides: list[str]) -> dict[str, Any]:
+    """The values that train.py would get from these overrides."""
+    try:
+        with hydra.initialize_config_module("cite.conf", version_base="1.3"):
+            return resolve(hydra.compose("train", overrides))
+    except HydraException as error:
+        raise CiteError(" ".join(str(error).partition("Config search path")[0].split())) from error
+
+
 def typed_keys() -> list[str]:
     """The keys that the user set on the command line."""
-    return [override.lstrip("+~").partition("=")[0] for override in HydraConfig.get().overrides.task]
+    return [
+        override.lstrip("+~").partition("=")[0] for override in HydraConfig.get().overrides.task
+    ]
 
 
 def import_plugins(modules: list[str]) -> None:

@@ -10,7 +10,11 @@ from contextlib import contextmanager
 from cite.errors import CiteError
 
 # Lightning's advice on loader workers and logging intervals does not fit batches of cached rows.
-QUIET_WARNINGS = (".*does not have many workers", ".*LeafSpec", ".*smaller than the logging interval")
+QUIET_WARNINGS = (
+    ".*does not have many workers",
+    ".*LeafSpec",
+    ".*smaller than the logging interval",
+)
 
 
 @contextmanager

@@ -13,18 +13,29 @@ from cite.datasets import DATASETS
 from cite.errors import CiteError
 from cite.features.proposal_files import ProposalFiles
 from cite.grounding.evaluation import evaluate
+from cite.grounding.grounder import find_model
 from cite.grounding.saved import load_model
 from cite.pipeline.cache import Cache
 from cite.registry import parse
 
 # The data sets' presets bring these into the config, but the saved model decides them.
-TRAINING_KEYS = ("recipe", "proposals", "regions", "text", "model", "assign", "sampling", "optim", "init_from")
+TRAINING_KEYS = (
+    "recipe",
+    "proposals",
+    "regions",
+    "text",
+    "model",
+    "assign",
+    "sampling",
+    "optim",
+    "init_from",
+)
 
 
 class EvaluateOptions(CommonOptions):
     model_config = ConfigDict(extra="ignore")
 
-    checkpoint: Path
+    checkpoint: str
     split: Literal["train", "val", "test"]
     proposals_folder: Path | None
 
@@ -36,7 +47,7 @@ def run(config: DictConfig) -> None:
             if key.partition(".")[0] in TRAINING_KEYS:
                 raise CiteError(f"{key} cannot be set here: the saved model decides it.")
         dataset = DATASETS.build(options.dataset)
-        model = load_model(options.checkpoint.expanduser(), options.trainer.device())
+        model = load_model(find_model(options.checkpoint), options.trainer.device())
         trained_on = model.config.training.get("dataset", dataset.name)
         if "dataset" not in typed and dataset.name == "shapes" != trained_on:
             raise CiteError(f"Name the data set to evaluate on, as in dataset={trained_on}.")

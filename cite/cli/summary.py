@@ -14,13 +14,18 @@ BASELINES = {
 
 
 def describe(metrics: dict[str, Any], folder: Path) -> str:
-    shares = {f"  {name} ({row['phrases']:,})": row["accuracy"] for name, row in metrics["by_category"].items()}
+    shares = {
+        f"  {name} ({row['phrases']:,})": row["accuracy"]
+        for name, row in metrics["by_category"].items()
+    }
     lines = ["", *(["Accuracy by category"] if shares else [])]
     shares |= {f"Recall at {rank}": value for rank, value in metrics["recall_at"].items()}
     shares["Oracle recall of the proposals"] = metrics["oracle_recall"]
     shares["Any-box accuracy (not comparable)"] = metrics["any_box_accuracy"]
     if absence := metrics["absence"]:
-        shares[f"Present phrases scoring {absence['threshold']:.2f} or more"] = absence["present_accepted"]
+        shares[f"Present phrases scoring {absence['threshold']:.2f} or more"] = absence[
+            "present_accepted"
+        ]
         shares["Absent phrases scoring less"] = absence["absent_rejected"]
     shares |= {BASELINES[name]: value for name, value in metrics["baselines"].items()}
     lines += [f"{label:<40}{value:>7.1%}" for label, value in shares.items()]
@@ -48,5 +53,7 @@ def describe(metrics: dict[str, Any], folder: Path) -> str:
     if "accuracy_with_caption" in metrics:
         lines.append(f"With the caption: {metrics['accuracy_with_caption']:.2%}")
     outputs = {"Model": MODEL, "Metrics": METRICS, "Picture of its boxes": EXAMPLES}
-    lines += [f"{label}: {folder / name}" for label, name in outputs.items() if (folder / name).exists()]
+    lines += [
+        f"{label}: {folder / name}" for label, name in outputs.items() if (folder / name).exists()
+    ]
     return "\n".join(lines)

@@ -1,7 +1,6 @@
 """The command behind train.py and cite-train."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import hydra
@@ -12,6 +11,7 @@ from cite.cli.summary import describe
 from cite.datasets import DATASETS
 from cite.errors import CiteError
 from cite.features.encoders import GROUPS, EncoderSettings
+from cite.grounding.grounder import find_model
 from cite.model import ASSIGNMENTS, NETWORKS, Architecture
 from cite.pipeline.cache import Cache
 from cite.registry import parse
@@ -27,7 +27,7 @@ class TrainOptions(CommonOptions):
     assign: dict[str, Any]
     sampling: Sampling
     optim: Optimisation
-    init_from: Path | None
+    init_from: str | None
     logger: LoggerName
     run_dir: str
     paper: dict[str, Any]  # the data set's settings, which the paper recipe refers to
@@ -44,7 +44,11 @@ def experiment_from(values: dict[str, Any], typed: Sequence[str] = ()) -> Experi
     options = parse(TrainOptions, values)
     architecture = NETWORKS.build(options.model)
     if options.init_from:
-        _refuse(typed, ("model", "assign", *GROUPS), "init_from keeps the saved model's network and features")
+        _refuse(
+            typed,
+            ("model", "assign", *GROUPS),
+            "init_from keeps the saved model's network and features",
+        )
     if architecture.needs_detector:
         _refuse(typed, ("sampling",), "recipe=detector ranks a shortlist and samples no pairs")
     trainer = options.trainer.model_extra or {}
@@ -57,7 +61,7 @@ def experiment_from(values: dict[str, Any], typed: Sequence[str] = ()) -> Experi
         assignment=ASSIGNMENTS.build(options.assign),
         sampling=options.sampling,
         optimisation=options.optim,
-        init_from=options.init_from and options.init_from.expanduser(),
+        init_from=find_model(options.init_from) if options.init_from else None,
         baseline=options.baseline,
         cache=Cache(options.cache_dir),
         storage=options.cache_storage,
@@ -73,13 +77,19 @@ def _encoders(options: TrainOptions, architecture: Architecture) -> EncoderSetti
     groups = {group: getattr(options, group) for group in GROUPS}
     names = {settings.get("name") for settings in groups.values()}
     if options.dataset.get("name") == "hdf5" or "stored" in names:
-        if names != {"stored"} or options.dataset.get("name") != "hdf5" or architecture.needs_detector:
+        if (
+            names != {"stored"}
+            or options.dataset.get("name") != "hdf5"
+            or architecture.needs_detector
+        ):
             raise CiteError(
                 "dataset=hdf5 holds finished features, so it takes no other recipe, proposals, "
                 "regions or text; and only it has stored ones."
             )
         if getattr(architecture, "spatial", 0):
-            raise CiteError("HDF5 features already include the spatial values. Set model.spatial=0.")
+            raise CiteError(
+                "HDF5 features already include the spatial values. Set model.spatial=0."
+            )
         return None
     if "detector" not in names and not architecture.needs_detector:
         return groups

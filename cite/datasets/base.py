@@ -15,6 +15,8 @@ from cite.registry import Component, Registry
 
 SPLITS = ("train", "val", "test")
 
+Published = dict[str, dict[str, int]]  # "images" or "phrases" -> split -> count
+
 
 class Phrase(NamedTuple):
     text: str
@@ -49,6 +51,7 @@ class Dataset(Component):
     photo_folders: ClassVar[tuple[str, ...]] = ("",)
     # Photos that are broken in the archive that everybody has; a run gets past them.
     known_unreadable: ClassVar[frozenset[str]] = frozenset()
+    published: ClassVar[Published] = {}
 
     _notes: Counter[str] = PrivateAttr(default_factory=Counter)
 
@@ -65,6 +68,14 @@ class Dataset(Component):
     def read(self) -> Iterator[tuple[str, Sample]]:
         """Yield (split, sample), once for each photo of each split."""
 
+    def published_counts(self) -> Published:
+        return self.published
+
+    def with_text(self, phrases: Sequence[Phrase]) -> list[Phrase]:
+        kept = [phrase for phrase in phrases if phrase.text.strip()]
+        self.note("empty phrases, left out", len(phrases) - len(kept))
+        return kept
+
     def note(self, what: str, count: int = 1) -> None:
         """Count something that `read` leaves out or alters, so that it is reported."""
         if count:
@@ -80,10 +91,14 @@ class Dataset(Component):
             return [self.images, *(self.images / folder for folder in self.photo_folders)]
         return [self.root / folder for folder in self.photo_folders]
 
+    def photo_names(self, sample: Sample) -> list[str]:
+        """The names to look for in each folder."""
+        return [sample.file]
+
     def photo_path(self, sample: Sample) -> Path:
         """Where the photo is or, if it is missing, where it was expected."""
-        paths = [folder / sample.file for folder in self.folders]
-        return next((path for path in paths if path.is_file()), paths[0])
+        paths = (folder / name for name in self.photo_names(sample) for folder in self.folders)
+        return next(filter(Path.is_file, paths), self.folders[0] / sample.file)
 
     def require(self, *names: str, layout: str) -> None:
         """Stop unless the root holds all of `names`."""

@@ -1,23 +1,34 @@
 """Read annotation files, with errors that name the file."""
 
+import codecs
+import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import ijson
 
 from cite.errors import CiteError, reason
 
 
-def read_text(path: Path) -> str:
+def read_text(
+    path: Path, encoding: str = "utf-8-sig", errors: str = "strict", hint: str = "Save it as UTF-8."
+) -> str:
     try:
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        raise CiteError(f"Cannot read {path}: {error.strerror}.") from error
+        return path.read_text(encoding, errors)
+    except (OSError, LookupError) as error:
+        raise CiteError(f"Cannot read {path}: {reason(error)}.") from error
     except UnicodeDecodeError as error:
-        raise CiteError(f"{path} is not UTF-8 ({reason(error)}). Save it as UTF-8.") from error
+        line = error.object[: error.start].count(b"\n") + 1
+        raise CiteError(
+            f"{path}, line {line}: the text is not {error.encoding.upper()}. {hint}"
+        ) from error
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+def numbered_lines(path: Path, errors: str = "strict") -> Iterator[tuple[int, str]]:
     """The lines that are not blank, stripped, with their numbers."""
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
+    for number, line in enumerate(read_text(path, errors=errors).split("\n"), start=1):
         if line.strip():
             yield number, line.strip()
 
@@ -30,3 +41,32 @@ def read_photo_list(path: Path) -> list[str]:
         if lines.setdefault(photo, number) != number:
             raise CiteError(f"{path}, line {number}: {photo} is already on line {lines[photo]}.")
     return list(lines)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise CiteError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+
+
+def stream_json_list(path: Path) -> Iterator[Any]:
+    """The items of a top-level list, without holding the file in memory."""
+    with path.open("rb") as file:
+        if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+            file.seek(0)
+        try:
+            yield from ijson.items(file, "item", use_float=True)
+        except (ijson.JSONError, UnicodeDecodeError) as error:
+            raise CiteError(f"{path} is not valid JSON ({reason(error)}).") from error
+
+
+@contextmanager
+def expecting(where: object) -> Iterator[None]:
+    """Report a record of the wrong shape as the file's fault."""
+    try:
+        yield
+    except KeyError as error:
+        raise CiteError(f"{where}: {error} is missing.") from error
+    except (TypeError, ValueError, IndexError, AttributeError) as error:
+        raise CiteError(f"{where}: not in the expected format ({reason(error)}).") from error

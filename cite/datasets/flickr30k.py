@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import ClassVar
 
 from cite.boxes import Box, Size, from_inclusive
-from cite.datasets.base import DATASETS, SPLITS, Dataset, Phrase, Sample
+from cite.datasets.base import DATASETS, SPLITS, Dataset, Phrase, Published, Sample
 from cite.datasets.files import numbered_lines, read_photo_list, read_text
 from cite.errors import CiteError
 
-MENTION = re.compile(r"\[/EN#(?P<chain>\d+)/(?P<types>[^\s\]]+)\s+(?P<words>[^\[\]]*[^\s\[\]])\s*\]")
+MENTION = re.compile(
+    r"\[/EN#(?P<chain>\d+)/(?P<types>[^\s\]]+)\s+(?P<words>[^\[\]]*[^\s\[\]])\s*\]"
+)
 LAYOUT = "Sentences/, Annotations/, train.txt, val.txt and test.txt"
 
 
@@ -25,6 +27,11 @@ class Flickr30k(Dataset):
         "flickr30k_images/flickr30k_images",
         "images",
     )
+
+    published: ClassVar[Published] = {
+        "images": {"train": 29_783, "val": 1_000, "test": 1_000},
+        "phrases": {"train": 427_226, "val": 14_433, "test": 14_481},
+    }
 
     def sources(self) -> Iterator[Path]:
         for split, photos in self._lists().items():

@@ -30,7 +30,9 @@ class Hdf5(Dataset):
             phrases: dict[str, list[Phrase]] = defaultdict(list)
             with explaining(path), h5py.File(path) as file:
                 for photo, phrase, pair in zip(*read_strings(file["pairs"]), strict=True):
-                    box = from_inclusive(file[f"{photo}_{phrase}_{pair}"][()].ravel()[-4:], origin=1)
+                    box = from_inclusive(
+                        file[f"{photo}_{phrase}_{pair}"][()].ravel()[-4:], origin=1
+                    )
                     phrases[photo].append(Phrase(phrase_text(phrase), [box]))
             split = path.name.removesuffix("_imfeats.h5")
             yield from ((split, Sample(photo, "", None, found)) for photo, found in phrases.items())

@@ -16,7 +16,12 @@ from cite.datasets.flickr30k import Flickr30k
 from cite.storage import digest, replacing
 
 SIDE = 160
-COLOURS = {"red": (215, 45, 45), "green": (40, 160, 70), "blue": (50, 90, 220), "yellow": (235, 190, 20)}
+COLOURS = {
+    "red": (215, 45, 45),
+    "green": (40, 160, 70),
+    "blue": (50, 90, 220),
+    "yellow": (235, 190, 20),
+}
 CATEGORIES = {"circle": "round", "square": "angular", "triangle": "angular"}
 COLUMNS = ("left", "right")
 ROWS = ("top", "bottom")
@@ -99,7 +104,9 @@ def _paint(shapes: list[Shape], chance: random.Random) -> Image.Image:
         if shape.kind == "triangle":
             pen.polygon([(x0, y1 - 1), (x1 - 1, y1 - 1), ((x0 + x1) // 2, y0)], fill)
         else:
-            (pen.ellipse if shape.kind == "circle" else pen.rectangle)((x0, y0, x1 - 1, y1 - 1), fill)
+            (pen.ellipse if shape.kind == "circle" else pen.rectangle)(
+                (x0, y0, x1 - 1, y1 - 1), fill
+            )
     return picture
 
 

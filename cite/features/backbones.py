@@ -107,7 +107,9 @@ class Backbone(RegionEncoder):
 
     def departures(self) -> list[str]:
         weights = "the user's weights" if self.weights else "its classification weights"
-        found = [f"regions: {self.model} with {weights} at {self.side} pixels, not a PASCAL Fast R-CNN"]
+        found = [
+            f"regions: {self.model} with {weights} at {self.side} pixels, not a PASCAL Fast R-CNN"
+        ]
         return found + ["region features are L2-normalised"] * self.normalise
 
 
@@ -133,7 +135,9 @@ class FastRcnn(nn.Module):
         feature_map = self.convolutions(pixels).float().contiguous()
         # RoI pooling takes the first and last cell, rounded; a cell's centre is at its index + 0.5.
         cells = _on_map(unit_boxes, feature_map) + unit_boxes.new_tensor([0, 0, -1, -1])
-        pooled = (roi_pool(feature_map, [part], 7).flatten(1) for part in cells.split(BOXES_AT_ONCE))
+        pooled = (
+            roi_pool(feature_map, [part], 7).flatten(1) for part in cells.split(BOXES_AT_ONCE)
+        )
         return torch.cat([self.head(rows.to(pixels.dtype)) for rows in pooled])
 
 

@@ -68,7 +68,9 @@ class Detector(Proposer, TextEncoder):
         if kind not in ("owlvit", "owlv2"):
             raise CiteError(f"detector.model={self.model} is a {kind}; use an OWL-ViT or OWLv2.")
         name = "OwlViTForObjectDetection" if kind == "owlvit" else "Owlv2ForObjectDetection"
-        network = load_pretrained(getattr(transformers, name), self.hub.folder, use_safetensors=True)
+        network = load_pretrained(
+            getattr(transformers, name), self.hub.folder, use_safetensors=True
+        )
         network.float().eval().requires_grad_(False).to(self._device)
         layers = getattr(network, kind).vision_model.encoder.layers
         if network.config.vision_config.hidden_act == "quick_gelu":
@@ -89,7 +91,9 @@ class Detector(Proposer, TextEncoder):
         """Each channel's mean and deviation. Both families use CLIP's."""
         from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-        return torch.tensor(OPENAI_CLIP_MEAN)[:, None, None], torch.tensor(OPENAI_CLIP_STD)[:, None, None]
+        return torch.tensor(OPENAI_CLIP_MEAN)[:, None, None], torch.tensor(OPENAI_CLIP_STD)[
+            :, None, None
+        ]
 
     @torch.inference_mode()
     def propose(self, photo: Image.Image, photo_id: str) -> Regions:

@@ -42,7 +42,9 @@ class EdgeBoxes(Proposer):
         try:
             return cv2.ximgproc.createStructuredEdgeDetection(str(self.edge_model))
         except (cv2.error, SystemError) as error:
-            raise CiteError(f"{self.edge_model} is not an OpenCV structured-forest model.") from error
+            raise CiteError(
+                f"{self.edge_model} is not an OpenCV structured-forest model."
+            ) from error
 
     def propose(self, photo: Image.Image, photo_id: str) -> Regions:
         small = fit_longer_side(photo, self.side, SMALLEST_SIDE)

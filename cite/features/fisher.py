@@ -52,7 +52,9 @@ def fit_mixture(words: Tensor, components: int, rounds: int, seed: int) -> Mixtu
 
     labels = KMeans(components, n_init=1, max_iter=20, random_state=seed).fit_predict(words.numpy())
     ascending = words.T.contiguous().argsort(dim=1)
-    mixture = maximise(words, F.one_hot(torch.from_numpy(labels).long(), components).float(), ascending)
+    mixture = maximise(
+        words, F.one_hot(torch.from_numpy(labels).long(), components).float(), ascending
+    )
     for _ in range(rounds):
         mixture = maximise(words, mixture.posteriors(words), ascending)
     return mixture
@@ -77,5 +79,7 @@ def maximise(words: Tensor, posteriors: Tensor, ascending: Tensor) -> Mixture:
 
         gaussian_fit = -(torch.log(2 * math.pi * variance) + spread / variance) / 2
         laplacian = -torch.log(2 * width) - deviation / width > gaussian_fit
-        fitted.append((median.where(laplacian, mean), width.where(laplacian, variance.sqrt()), laplacian))
+        fitted.append(
+            (median.where(laplacian, mean), width.where(laplacian, variance.sqrt()), laplacian)
+        )
     return Mixture(totals / totals.sum(), *map(torch.stack, zip(*fitted, strict=True)))

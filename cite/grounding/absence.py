@@ -59,7 +59,9 @@ def measure_absence(model: Model, split: FeatureSplit) -> dict[str, float] | Non
     from sklearn.metrics import roc_auc_score
 
     calibration = model.config.calibration
-    present, absent = (calibration.scores(torch.from_numpy(part)).numpy() for part in presence_logits(model, split))
+    present, absent = (
+        calibration.scores(torch.from_numpy(part)).numpy() for part in presence_logits(model, split)
+    )
     if not len(present) or not len(absent):
         return None
     scores, labels = labelled(present, absent)

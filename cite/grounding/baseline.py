@@ -18,7 +18,9 @@ from cite.pipeline.splits import join_features
 def detector_answers(queries: Queries) -> Answers:
     """For queries whose features come from a detector."""
     boxes = torch.stack([photo.boxes for photo in queries.photos])
-    return Answers(boxes[queries.photo_of], queries.detector_logits(queries.photo_of, queries.phrase_of))
+    return Answers(
+        boxes[queries.photo_of], queries.detector_logits(queries.photo_of, queries.phrase_of)
+    )
 
 
 def detector_split(

@@ -59,7 +59,9 @@ def evaluate(
         raise CiteError("The train file's boxes include the right answers. Use split=val or test.")
     index = open_index(dataset, cache)
     opened = open_photos(dataset, index, [split])
-    features = join_features(dataset, opened, model.encoders, model.config.text_state, cache, storage)[split]
+    features = join_features(
+        dataset, opened, model.encoders, model.config.text_state, cache, storage
+    )[split]
     check_sizes(model, features)
     photos = features.photos
     detector = None
@@ -94,7 +96,9 @@ def evaluate(
 def check_sizes(model: Model, split: FeatureSplit) -> None:
     found, wanted = split.feature_sizes(), (model.config.region_size, model.config.phrase_size)
     if found != wanted:
-        raise CiteError(f"The model takes {wanted} region and phrase values; this data has {found}.")
+        raise CiteError(
+            f"The model takes {wanted} region and phrase values; this data has {found}."
+        )
 
 
 def score_split(
@@ -124,7 +128,9 @@ def score_split(
 
     for sample in split.photos.unreadable:
         scores.tally.add_misses(sample)
-        unanswered = [{"box": None, "score": None, "iou": 0.0, "correct": False}] * len(sample.phrases)
+        unanswered = [{"box": None, "score": None, "iou": 0.0, "correct": False}] * len(
+            sample.phrases
+        )
         predictions.writelines(json.dumps(row) + "\n" for row in _records(sample, iter(unanswered)))
     return scores
 

@@ -43,7 +43,9 @@ def judge(queries: Queries, answers: Answers) -> dict[str, Tensor]:
     }
     if all(photo.size != (0, 0) for photo in queries.photos):
         frames = torch.tensor([[[0.0, 0.0, *photo.size]] for photo in queries.photos])
-        measures["whole_photo"] = best_iou(frames[queries.photo_of], queries.targets)[:, 0] >= HIT_IOU
+        measures["whole_photo"] = (
+            best_iou(frames[queries.photo_of], queries.targets)[:, 0] >= HIT_IOU
+        )
     return measures
 
 
@@ -75,7 +77,9 @@ class Tally:
         return self.totals[measure] / sum(self.phrases)
 
     def summary(self) -> dict[str, Any]:
-        baselines = [name for name in ("detector", "whole_photo", "random_proposal") if name in self.totals]
+        baselines = [
+            name for name in ("detector", "whole_photo", "random_proposal") if name in self.totals
+        ]
         summary = {
             "images": len(self.phrases),
             "phrases": sum(self.phrases),

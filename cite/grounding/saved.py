@@ -66,7 +66,9 @@ class Model:
         return Answers(boxes.cpu(), logits.cpu())
 
     def weights_digest(self) -> str:
-        return tensors_digest({name: value.cpu() for name, value in self.network.state_dict().items()})
+        return tensors_digest(
+            {name: value.cpu() for name, value in self.network.state_dict().items()}
+        )
 
     def save(self, folder: Path) -> None:
         with replacing(folder) as partial:
@@ -110,7 +112,9 @@ def load_model(folder: Path, device: torch.device) -> Model:
 def read_config(folder: Path) -> ModelConfig:
     path = folder / CONFIG
     if not path.is_file():
-        raise CiteError(f"{folder} is not a saved model: it has no {CONFIG}. Give a run's model/ folder.")
+        raise CiteError(
+            f"{folder} is not a saved model: it has no {CONFIG}. Give a run's model/ folder."
+        )
     try:
         values = json.loads(path.read_text("utf-8-sig"))
         version = values["format_version"]
@@ -118,7 +122,9 @@ def read_config(folder: Path) -> ModelConfig:
             raise CiteError(f"format {version} is newer than this release reads. Upgrade CITE.")
         return parse(ModelConfig, values)
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DamagedFileError(f"{path} is damaged or not a CITE model's ({reason(error)}).") from error
+        raise DamagedFileError(
+            f"{path} is damaged or not a CITE model's ({reason(error)})."
+        ) from error
     except CiteError as error:
         raise CiteError(f"{path}: {error}") from error
 

@@ -89,7 +89,9 @@ class NearestCentre(Assigner):
 
         features, concepts = phrases.features().float(), len(self.centres)
         if len(features) < concepts:
-            raise CiteError(f"model.K={concepts} is more than the {len(features)} training phrases.")
+            raise CiteError(
+                f"model.K={concepts} is more than the {len(features)} training phrases."
+            )
         clusters = cluster.KMeans(concepts, n_init=3, random_state=self.seed).fit(features.numpy())
         self.centres.copy_(torch.from_numpy(clusters.cluster_centers_))
 

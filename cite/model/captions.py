@@ -42,7 +42,9 @@ def find_mentions(queries: Queries) -> Mentions:
         words = split_words(caption)
         phrases = [split_words(queries.mentions[query]) for query in members]
         spans = zip(locate_phrases(phrases, words), phrases, members, strict=True)
-        located = sorted((start, len(phrase), query) for start, phrase, query in spans if start is not None)
+        located = sorted(
+            (start, len(phrase), query) for start, phrase, query in spans if start is not None
+        )
         rows = range(len(found.queries), len(found.queries) + len(located))
         for place, (start, length, query) in enumerate(located):
             found.queries.append(query)
@@ -61,7 +63,9 @@ def pair_cues(own: Tensor, other: Tensor) -> Tensor:
     shared = overlaps(own, other)
     shift = ((first - second) / sides(first).maximum(sides(second))).tanh()
     centres = (first[..., :2] + first[..., 2:] - second[..., :2] - second[..., 2:]) / 2
-    gaps = (first[..., :2].maximum(second[..., :2]) - first[..., 2:].minimum(second[..., 2:])).clamp_min(0)
+    gaps = (
+        first[..., :2].maximum(second[..., :2]) - first[..., 2:].minimum(second[..., 2:])
+    ).clamp_min(0)
     sizes = ((area(first) + 1e-4) / (area(second) + 1e-4)).log()[..., None] / 4
     cues = [shared, shared.square()[..., 1:], shift, 2 * centres.abs(), (8 * gaps).tanh(), sizes]
     return 2 * torch.cat(cues, dim=3)
@@ -87,7 +91,9 @@ class JointScorer(nn.Module):
         for table in (self.place, self.distance):
             nn.init.normal_(table.weight, std=0.3)
 
-    def forward(self, mentions: Mentions, phrases: Tensor, tokens: Tensor, boxes: Tensor, logits: Tensor) -> Tensor:
+    def forward(
+        self, mentions: Mentions, phrases: Tensor, tokens: Tensor, boxes: Tensor, logits: Tensor
+    ) -> Tensor:
         """For each mention's phrase (N, H) and best candidates (N, J, ...): changes to the logits."""
         device = logits.device
         words = [
@@ -101,10 +107,14 @@ class JointScorer(nn.Module):
         plain, gated = self.own(tokens).chunk(2, dim=2)
         unary = plain + gated * context[:, None]
 
-        hearer, speaker = torch.tensor(mentions.links, dtype=torch.long, device=device).view(-1, 2).T
+        hearer, speaker = (
+            torch.tensor(mentions.links, dtype=torch.long, device=device).view(-1, 2).T
+        )
         distance = self.distance((speaker - hearer).clamp(-PLACES, PLACES) + PLACES)
         meaning = phrases + context
-        gain, shift = self.link(torch.cat([meaning[hearer] + distance, meaning[speaker]], dim=1))[:, None].chunk(2, dim=2)
+        gain, shift = self.link(torch.cat([meaning[hearer] + distance, meaning[speaker]], dim=1))[
+            :, None
+        ].chunk(2, dim=2)
         cues = pair_cues(boxes[hearer], boxes[speaker])
 
         changes = torch.zeros_like(logits)

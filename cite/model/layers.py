@@ -23,7 +23,9 @@ class Block(nn.Module):
         # One row has no variance, so it is normalised as in evaluation.
         learning = self.training and len(rows) > 1
         statistics = norm.running_mean, norm.running_var
-        return F.batch_norm(self.linear(rows), *statistics, norm.weight, norm.bias, learning).relu_()
+        return F.batch_norm(
+            self.linear(rows), *statistics, norm.weight, norm.bias, learning
+        ).relu_()
 
     def folded(self) -> tuple[Tensor, Tensor]:
         """The weight and bias of one linear layer that includes the norm, for evaluation."""
@@ -66,7 +68,9 @@ class BoxAttention(nn.Module):
 
     def forward(self, tokens: Tensor, relations: Tensor) -> Tensor:
         """(Q, C, H), (Q, C, C, 3) -> (Q, C, H)."""
-        query, key, value = self.project(tokens).unflatten(2, (3, self.HEADS, -1)).permute(2, 0, 3, 1, 4)
+        query, key, value = (
+            self.project(tokens).unflatten(2, (3, self.HEADS, -1)).permute(2, 0, 3, 1, 4)
+        )
         bias = (relations @ self.bias).permute(0, 3, 1, 2)
         weights = (query @ key.mT * query.shape[-1] ** -0.5 + bias).softmax(3)
         tokens = tokens + self.merge((weights @ value).transpose(1, 2).flatten(2))
@@ -90,7 +94,9 @@ class HashedWords(nn.Module):
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(inplace=True), nn.Linear(hidden, outputs))
+    return nn.Sequential(
+        nn.Linear(inputs, hidden), nn.ReLU(inplace=True), nn.Linear(hidden, outputs)
+    )
 
 
 def silent(inputs: int, outputs: int) -> nn.Linear:

@@ -34,7 +34,9 @@ def ranking_loss(logits: Tensor, overlaps: Tensor, spread: float) -> Tensor:
 
 def box_loss(boxes: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
     """The weighted mean of 1 - generalised IoU, for (Q, C, 4) boxes with a target each."""
-    return (generalized_box_iou_loss(boxes, targets) * weights).sum() / weights.sum().clamp_min(1e-6)
+    return (generalized_box_iou_loss(boxes, targets) * weights).sum() / weights.sum().clamp_min(
+        1e-6
+    )
 
 
 def concept_overlap(embeddings: Tensor) -> Tensor:

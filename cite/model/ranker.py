@@ -68,17 +68,25 @@ class Ranking(NamedTuple):
 class RankerNetwork(Network):
     """Every correction starts at zero, so the untrained head answers as its detector does."""
 
-    def __init__(self, settings: Ranker, region_size: int, phrase_size: int, assignment: Assignment) -> None:
+    def __init__(
+        self, settings: Ranker, region_size: int, phrase_size: int, assignment: Assignment
+    ) -> None:
         super().__init__()
         self.settings = settings
         hidden = 4 * settings.M
         self.dropout = nn.Dropout(settings.dropout)
         self.region_branch = nn.Sequential(Block(region_size, hidden), nn.Linear(hidden, hidden))
         self.placement = nn.Linear(12, hidden)
-        self.phrase_branch = nn.Sequential(Block(phrase_size - region_size, 2 * hidden), self.dropout, nn.Linear(2 * hidden, hidden))
+        self.phrase_branch = nn.Sequential(
+            Block(phrase_size - region_size, 2 * hidden),
+            self.dropout,
+            nn.Linear(2 * hidden, hidden),
+        )
         self.words = HashedWords(4096, hidden)
         self.retune = silent(hidden, hidden)
-        self.presence = nn.Sequential(nn.Linear(2 * hidden + 4, hidden), nn.ReLU(), silent(hidden, 1))
+        self.presence = nn.Sequential(
+            nn.Linear(2 * hidden + 4, hidden), nn.ReLU(), silent(hidden, 1)
+        )
 
         self.condition = nn.Linear(hidden, 3 * hidden)
         self.cues = mlp(CUES, hidden, hidden)
@@ -103,21 +111,41 @@ class RankerNetwork(Network):
         text = F.layer_norm(queries.phrases[:, size:].float(), (queries.phrases.shape[1] - size,))
         return Embedded(regions, boxes, self.phrase_branch(text) + self.dropout(words.sum(1)))
 
-    def detect(self, queries: Queries, embedded: Embedded, photo_of: Tensor, phrase_of: Tensor) -> Detections:
+    def detect(
+        self, queries: Queries, embedded: Embedded, photo_of: Tensor, phrase_of: Tensor
+    ) -> Detections:
         with torch.autocast(photo_of.device.type, enabled=False):
             detected = queries.detector_logits(photo_of, phrase_of)
         phrases = embedded.phrases[phrase_of]
-        keys = (self.retune(phrases) * phrases.shape[1] ** -0.5).split(photo_of.bincount(minlength=len(queries.photos)).tolist())
-        logits = detected + torch.cat([rows @ regions.T for rows, regions in zip(keys, embedded.regions.unbind(), strict=True)])
+        keys = (self.retune(phrases) * phrases.shape[1] ** -0.5).split(
+            photo_of.bincount(minlength=len(queries.photos)).tolist()
+        )
+        logits = detected + torch.cat(
+            [
+                rows @ regions.T
+                for rows, regions in zip(keys, embedded.regions.unbind(), strict=True)
+            ]
+        )
 
         peak, best = logits.max(1)
         seen = _rows(embedded.regions, photo_of, best[:, None])[:, 0]
-        strengths = torch.stack([detected.amax(1), detected.logsumexp(1), detected.mean(1), peak.detach()], dim=1)
+        strengths = torch.stack(
+            [detected.amax(1), detected.logsumexp(1), detected.mean(1), peak.detach()], dim=1
+        )
         evidence = torch.cat([phrases, seen * phrases, strengths + 3], dim=1)
         return Detections(detected, logits, strengths[:, 0] + self.presence(evidence)[:, 0])
 
-    def rank(self, queries: Queries, embedded: Embedded, detections: Detections, photo_of: Tensor, phrase_of: Tensor) -> Ranking:
-        logits, best = detections.logits.topk(min(self.settings.shortlist, detections.logits.shape[1]))
+    def rank(
+        self,
+        queries: Queries,
+        embedded: Embedded,
+        detections: Detections,
+        photo_of: Tensor,
+        phrase_of: Tensor,
+    ) -> Ranking:
+        logits, best = detections.logits.topk(
+            min(self.settings.shortlist, detections.logits.shape[1])
+        )
         with torch.autocast(photo_of.device.type, enabled=False):
             shortlist = build_shortlist(
                 _rows(embedded.boxes, photo_of, best),
@@ -140,7 +168,9 @@ class RankerNetwork(Network):
         logits = shortlist.logits + 3 * self.classifier(fused)[..., 0].float()
         return Ranking(shortlist.boxes, boxes, logits, tokens, concepts, concept_logits)
 
-    def jointly(self, queries: Queries, embedded: Embedded, ranking: Ranking, pair_of: Tensor) -> Tensor:
+    def jointly(
+        self, queries: Queries, embedded: Embedded, ranking: Ranking, pair_of: Tensor
+    ) -> Tensor:
         """Each query's logits, given its caption. A phrase that is not in one keeps its own."""
         logits = ranking.logits[pair_of]
         mentions = find_mentions(queries)
@@ -148,8 +178,12 @@ class RankerNetwork(Network):
             return logits
         rows = torch.tensor(mentions.queries, device=logits.device)
         top, best = logits[rows].topk(min(JOINT_CANDIDATES, logits.shape[1]))
-        tokens, boxes = (_rows(part, pair_of[rows], best) for part in (ranking.tokens, ranking.boxes.detach()))
-        changes = self.joint(mentions, embedded.phrases[queries.phrase_of[rows]], tokens, boxes, top)
+        tokens, boxes = (
+            _rows(part, pair_of[rows], best) for part in (ranking.tokens, ranking.boxes.detach())
+        )
+        changes = self.joint(
+            mentions, embedded.phrases[queries.phrase_of[rows]], tokens, boxes, top
+        )
         # The best candidates share out their own probability; the rest keep theirs.
         updated = (top + changes).log_softmax(1) + top.logsumexp(1, keepdim=True)
         return logits.index_put((rows[:, None], best), updated)
@@ -160,21 +194,33 @@ class RankerNetwork(Network):
         detections = self.detect(queries, embedded, photo_of, phrase_of)
         ranking = self.rank(queries, embedded, detections, photo_of, phrase_of)
         frames = _frames(queries)
-        targets, parts, spread = queries.targets / frames, queries.parts / frames, self.settings.spread
+        targets, parts, spread = (
+            queries.targets / frames,
+            queries.parts / frames,
+            self.settings.spread,
+        )
 
         # The shortlist should hold the target, and the objects that a merged target is made of.
         answers = torch.cat([targets, parts], dim=1)
-        total = ranking_loss(detections.logits[pair_of], _best_overlap(embedded.boxes[queries.photo_of], answers), 1.0)
+        total = ranking_loss(
+            detections.logits[pair_of],
+            _best_overlap(embedded.boxes[queries.photo_of], answers),
+            1.0,
+        )
 
         boxes, logits = ranking.boxes[pair_of], ranking.logits[pair_of]
         overlaps = iou(boxes.detach(), targets).amax(2)
         total = total + ranking_loss(logits, overlaps, spread)
         if self.joint:
-            total = total + ranking_loss(self.jointly(queries, embedded, ranking, pair_of), overlaps, spread)
+            total = total + ranking_loss(
+                self.jointly(queries, embedded, ranking, pair_of), overlaps, spread
+            )
         if self.regressor:
             start, nearest = iou(ranking.proposed[pair_of], targets).max(2)
             weights = (start >= REGRESSED_IOU) * (logits.detach().softmax(1) + 0.02)
-            total = total + 4 * box_loss(boxes, targets.take_along_dim(nearest[..., None], 1), weights)
+            total = total + 4 * box_loss(
+                boxes, targets.take_along_dim(nearest[..., None], 1), weights
+            )
         if self.settings.distinct:
             total = total + self.settings.distinct * concept_overlap(ranking.concepts)
 
@@ -192,7 +238,11 @@ class RankerNetwork(Network):
         detections = self.detect(queries, embedded, photo_of, phrase_of)
         ranking = self.rank(queries, embedded, detections, photo_of, phrase_of)
         boxes = ranking.boxes[pair_of]
-        logits = self.jointly(queries, embedded, ranking, pair_of) if with_captions else ranking.logits[pair_of]
+        logits = (
+            self.jointly(queries, embedded, ranking, pair_of)
+            if with_captions
+            else ranking.logits[pair_of]
+        )
         if self.settings.voting and self.classifier.weight.any():
             agree = torch.sigmoid((iou(boxes, boxes) - HIT_IOU - 0.05) / 0.1)
             logits = ((agree * logits.softmax(1)[:, None]).sum(2) + 1e-9).log() + 0.02 * logits
@@ -229,13 +279,19 @@ def _foreign_pairs(queries: Queries) -> tuple[Tensor, Tensor]:
     """Each photo with the next photo's phrases, except those whose last word its own text uses."""
     asked: list[set[int]] = [set() for _ in queries.photos]
     texts: list[set[str]] = [set() for _ in queries.photos]
-    for photo, phrase, caption in zip(queries.photo_of.tolist(), queries.phrase_of.tolist(), queries.captions, strict=True):
+    for photo, phrase, caption in zip(
+        queries.photo_of.tolist(), queries.phrase_of.tolist(), queries.captions, strict=True
+    ):
         asked[photo].add(phrase)
         texts[photo] |= {queries.texts[phrase], caption}
     pairs = []
     for photo, own in enumerate(texts):
         used = set(stems(" ".join(own)))
         donor = sorted(asked[(photo + 1) % len(asked)] - asked[photo])
-        pairs += [(photo, phrase) for phrase in donor if used.isdisjoint(stems(queries.texts[phrase])[-1:])]
+        pairs += [
+            (photo, phrase)
+            for phrase in donor
+            if used.isdisjoint(stems(queries.texts[phrase])[-1:])
+        ]
     photo_of, phrase_of = queries.photo_of.new_tensor(pairs).view(-1, 2).T
     return photo_of, phrase_of

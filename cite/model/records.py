@@ -42,7 +42,9 @@ class Queries(_Movable):
 
     def distinct(self) -> tuple[Tensor, Tensor, Tensor]:
         """The distinct (photo, phrase) pairs in photo order, and which of them each query is."""
-        pairs, pair_of = (self.photo_of * len(self.texts) + self.phrase_of).unique(return_inverse=True)
+        pairs, pair_of = (self.photo_of * len(self.texts) + self.phrase_of).unique(
+            return_inverse=True
+        )
         return pairs // len(self.texts), pairs % len(self.texts), pair_of
 
     def detector_logits(self, photo_of: Tensor, phrase_of: Tensor) -> Tensor:

@@ -30,7 +30,14 @@ def geometry(boxes: Tensor) -> Tensor:
     near, far = boxes.chunk(2, dim=-1)
     sides, off_centre = (far - near).clamp_min(1e-3), (near + far - 1).abs()
     size = sides.prod(-1, keepdim=True)
-    values = [4 * boxes - 2, 3 * sides - 1, sides.log() + 1.5, 3 * off_centre - 1, 4 * size - 1, 4 * size.sqrt() - 1.5]
+    values = [
+        4 * boxes - 2,
+        3 * sides - 1,
+        sides.log() + 1.5,
+        3 * off_centre - 1,
+        4 * size - 1,
+        4 * size.sqrt() - 1.5,
+    ]
     return torch.cat(values, dim=-1)
 
 
@@ -54,20 +61,35 @@ def build_shortlist(
     counts = membership.sum(1, keepdim=True)
     means = membership / counts
     weakest = (membership * torch.arange(singles, device=boxes.device)).argmax(1)
-    kinds = torch.cat([counts > 1, counts.log(), (weakest[:, None] + 1).log() - 2, counts == singles], dim=1)
+    kinds = torch.cat(
+        [counts > 1, counts.log(), (weakest[:, None] + 1).log() - 2, counts == singles], dim=1
+    )
 
     relations = overlaps(candidates, candidates)
     with torch.no_grad():
         relative, confidence = logits - logits[:, :1], detected - detected.amax(1, keepdim=True)
         following = relative[:, (weakest + 1).clamp_max(singles - 1)]
-        scores = [relative[:, weakest], relative @ means.T, following, confidence[:, weakest], confidence @ means.T, detected[:, weakest] + 3]
+        scores = [
+            relative[:, weakest],
+            relative @ means.T,
+            following,
+            confidence[:, weakest],
+            confidence @ means.T,
+            detected[:, weakest] + 3,
+        ]
         # How much of the evidence each candidate matches, lies in, and covers.
         evidence = torch.stack([logits.softmax(1), detected.softmax(1), detected.sigmoid()], dim=2)
         agreement = torch.einsum("qcsr,qse->qcre", relations[:, :, :singles], evidence).flatten(2)
         votes = relations[:, :, :singles, 0].square() * evidence[:, None, :, 0] + 1e-9
         consensus = votes @ boxes / votes.sum(2, keepdim=True)
         pull = ((consensus - candidates) / sides(candidates)).clamp(-1, 1)
-        cues = [torch.stack(scores, dim=2) / 2, 3 * agreement.clamp_max(2), 3 * pull, geometry(candidates), kinds.expand(len(boxes), -1, -1)]
+        cues = [
+            torch.stack(scores, dim=2) / 2,
+            3 * agreement.clamp_max(2),
+            3 * pull,
+            geometry(candidates),
+            kinds.expand(len(boxes), -1, -1),
+        ]
     # Below the best single box, so that the untrained head answers as the detector does.
     start = logits @ means.T - (counts[:, 0] > 1).float()
     return Shortlist(candidates, means @ features, start, torch.cat(cues, dim=2), relations)

@@ -1,9 +1,10 @@
 """The cache folder: `<kind>/<settings key>/...`, each group with a note of what it holds."""
 
+import json
 import os
 import shutil
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from platformdirs import user_cache_path
@@ -18,6 +19,22 @@ ABOUT = "about.json"
 SPARE_BYTES = 200 << 20  # left free for logs and the saved model
 
 
+class Group(NamedTuple):
+    folder: Path
+    kind: str
+    settings: dict[str, Any]
+    files: int
+    bytes: int
+    last_used: float
+
+    @property
+    def key(self) -> str:
+        return self.folder.name[:8]
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder)
+
+
 class Cache:
     def __init__(self, folder: Path | None = None) -> None:
         default = os.environ.get("CITE_CACHE") or user_cache_path("cite")
@@ -28,6 +45,28 @@ class Cache:
         folder = self.folder / kind / digest(settings)
         write_json(folder / ABOUT, settings)
         return folder
+
+    def groups(self) -> list[Group]:
+        """Only folders that `group` made, so that pruning touches nothing else."""
+        found = []
+        for note in sorted(self.folder.glob(f"*/{'[0-9a-f]' * 32}/{ABOUT}")):
+            try:
+                settings = json.loads(note.read_bytes())
+            except ValueError:
+                settings = {}
+            folder = note.parent
+            sizes = [path.stat().st_size for path in folder.rglob("*") if path.is_file()]
+            found.append(
+                Group(
+                    folder,
+                    folder.parent.name,
+                    settings,
+                    len(sizes),
+                    sum(sizes),
+                    note.stat().st_mtime,
+                )
+            )
+        return found
 
     def require_space(self, needed: int) -> None:
         free = shutil.disk_usage(self.folder).free

@@ -41,7 +41,11 @@ def extract(dataset: Dataset, store: RegionStore, splits: Sequence[tuple[Photos,
         elif not store.has(wanted):  # another run may have got here first
             store.compute(wanted)
 
-    jobs = [(split, place) for split, (photos, _) in enumerate(splits) for place in range(len(photos.samples))]
+    jobs = [
+        (split, place)
+        for split, (photos, _) in enumerate(splits)
+        for place in range(len(photos.samples))
+    ]
     checks = tqdm(jobs, "Checking the cache", unit="photo", delay=3)
     pending = np.array([job for job in checks if not store.has(request(job))])
     if not len(pending):
@@ -50,14 +54,25 @@ def extract(dataset: Dataset, store: RegionStore, splits: Sequence[tuple[Photos,
     np.random.default_rng().shuffle(pending)
     store.encoders.prepare()
     if store.storage != "none":
-        probes = map_on_cores(_catching(lambda job: store.compute(request(job), False)), pending[:PROBES])
+        probes = map_on_cores(
+            _catching(lambda job: store.compute(request(job), False)), pending[:PROBES]
+        )
         needed = largest_entry(probes) * len(pending)
         store.cache.require_space(needed)
-        log.info(f"Encoding {len(pending):,} photos: {needed / 1e9:,.2f} GB in {store.cache.folder}")
+        log.info(
+            f"Encoding {len(pending):,} photos: {needed / 1e9:,.2f} GB in {store.cache.folder}"
+        )
 
     readable = [np.ones(len(photos.samples), bool) for photos, _ in splits]
     label = "Checking photos" if store.storage == "none" else "Encoding photos"
-    outcomes = tqdm(map_on_cores(_catching(fill), pending), label, len(pending), unit="photo", smoothing=0.02, mininterval=1)
+    outcomes = tqdm(
+        map_on_cores(_catching(fill), pending),
+        label,
+        len(pending),
+        unit="photo",
+        smoothing=0.02,
+        mininterval=1,
+    )
     for outcome, (split, place) in zip(outcomes, pending, strict=True):
         if outcome is not None:
             photos = splits[split][0]
@@ -77,7 +92,9 @@ def largest_entry(computed: Iterable[list[Tensors] | PhotoError]) -> int:
     return max(sizes, default=0)
 
 
-def _catching(work: Callable[[Sequence[int]], Result]) -> Callable[[Sequence[int]], Result | PhotoError]:
+def _catching(
+    work: Callable[[Sequence[int]], Result],
+) -> Callable[[Sequence[int]], Result | PhotoError]:
     def attempt(job: Sequence[int]) -> Result | PhotoError:
         try:
             return work(job)

@@ -80,7 +80,9 @@ def _fingerprint(dataset: Dataset) -> str:
             status = path.stat()
         except OSError as error:
             raise CiteError(f"Cannot read {path}: {error.strerror}.") from error
-        state.update(f"{path.name}{status.st_size},{status.st_mtime_ns},{status.st_ctime_ns}".encode())
+        state.update(
+            f"{path.name}{status.st_size},{status.st_mtime_ns},{status.st_ctime_ns}".encode()
+        )
     return state.hexdigest()
 
 

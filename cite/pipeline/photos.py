@@ -41,7 +41,9 @@ def listed_photos(dataset: Dataset, index: Index, split: str) -> Photos:
     samples = index.splits[split]
     samples = samples.select(samples.phrase_counts > 0)
     if split == "train":
-        count = min(math.ceil(len(samples) * dataset.train_fraction), dataset.train_photos or len(samples))
+        count = min(
+            math.ceil(len(samples) * dataset.train_fraction), dataset.train_photos or len(samples)
+        )
         order = np.random.default_rng(dataset.seed).permutation(len(samples))
         samples = samples.select(np.sort(order[:count]))
     return Photos(split, samples)
@@ -89,7 +91,9 @@ def identify_photos(dataset: Dataset, photos: Photos) -> None:
 def pass_over(dataset: Dataset, photos: Photos, sample: Sample, error: PhotoError) -> None:
     """Record an unreadable photo if the run may go on without it, and otherwise stop."""
     if not (dataset.skip_unreadable or sample.id in dataset.known_unreadable):
-        raise PhotoError(f"{error} To go on without it, set dataset.skip_unreadable=true.") from error
+        raise PhotoError(
+            f"{error} To go on without it, set dataset.skip_unreadable=true."
+        ) from error
     outcome = "left out of training" if photos.split == "train" else "counted as misses"
     log.warning(f"{error} Its {len(sample.phrases)} phrases are {outcome}.")
     photos.unreadable.append(sample)
@@ -105,6 +109,8 @@ def leave_out_shared(train: Photos, held_out: list[Photos]) -> None:
     """Keep a photo out of training if the same file is also evaluated on."""
     shared = np.isin(train.digests, np.concatenate([photos.digests for photos in held_out]))
     if shared.any():
-        log.warning(f"{shared.sum():,} train photos are also in val or test, and are not trained on.")
+        log.warning(
+            f"{shared.sum():,} train photos are also in val or test, and are not trained on."
+        )
         train.keep(~shared)
     train.shared_images = int(shared.sum())

@@ -80,7 +80,9 @@ class PhraseTable(LivePhrases):
         )
 
 
-def distinct_phrases(samples: Iterable[Sample], source: PhraseSource | TextEncoder) -> Iterator[str]:
+def distinct_phrases(
+    samples: Iterable[Sample], source: PhraseSource | TextEncoder
+) -> Iterator[str]:
     seen = set()
     for sample in samples:
         for phrase in sample.phrases:
@@ -111,7 +113,9 @@ def fit_text(text: TextEncoder, train: Samples, cache: Cache) -> Path | None:
     path = folder / "state.safetensors"
     with FileLock(folder / "lock"):
         if read_entry(path) is None:
-            log.info(f"Fitting phrase features on {len(corpus.phrases):,} distinct training phrases")
+            log.info(
+                f"Fitting phrase features on {len(corpus.phrases):,} distinct training phrases"
+            )
             write_tensors(path, text.fit(corpus))
     text.load_state(read_tensors(path, verify=False))
     return path

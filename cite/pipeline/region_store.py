@@ -64,7 +64,11 @@ class RegionStore:
         proposals = None
         if self.encoders.regions and self.storage != "none":
             proposals = read_entry(self._proposals_path(request))
-        found = unpack_regions(proposals) if proposals else self.encoders.proposer.propose(photo, request.sample.id)
+        found = (
+            unpack_regions(proposals)
+            if proposals
+            else self.encoders.proposer.propose(photo, request.sample.id)
+        )
 
         entries: dict[Path, Regions] = {}
         if self.encoders.regions is None:
@@ -107,7 +111,9 @@ class RegionStore:
         return entry_path(self.groups["proposals"], key)
 
     def _path(self, kind: str, request: Request, boxes: Tensor | None = None) -> Path:
-        key = request.digest if boxes is None else digest(request.digest, tensors_digest({"": boxes}))
+        key = (
+            request.digest if boxes is None else digest(request.digest, tensors_digest({"": boxes}))
+        )
         return entry_path(self.groups[kind], key)
 
 

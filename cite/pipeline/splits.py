@@ -37,7 +37,9 @@ def open_photos(dataset: Dataset, index: Index, splits: Sequence[str]) -> dict[s
 def require_photos(dataset: Dataset, opened: dict[str, Photos]) -> None:
     for split, photos in opened.items():
         if not len(photos.samples):
-            raise CiteError(f"The {split} split of {dataset.root} has no usable photo with a phrase.")
+            raise CiteError(
+                f"The {split} split of {dataset.root} has no usable photo with a phrase."
+            )
 
 
 def join_features(

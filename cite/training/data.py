@@ -52,7 +52,12 @@ class Batches(Dataset[Pairs | Queries]):
 
 class GroundingData(LightningDataModule):
     def __init__(
-        self, train: FeatureSplit, val: FeatureSplit, sampling: Sampling | None, batch_size: int, seed: int
+        self,
+        train: FeatureSplit,
+        val: FeatureSplit,
+        sampling: Sampling | None,
+        batch_size: int,
+        seed: int,
     ) -> None:
         super().__init__()
         self.train = Batches(train, sampling)

@@ -66,12 +66,16 @@ def fit(
 
 
 def _loggers(name: LoggerName, folder: Path) -> list[loggers.Logger]:
-    chosen: list[loggers.Logger] = [loggers.CSVLogger(folder, name="logs", flush_logs_every_n_steps=1)]
+    chosen: list[loggers.Logger] = [
+        loggers.CSVLogger(folder, name="logs", flush_logs_every_n_steps=1)
+    ]
     try:
         if name == "tensorboard":
             chosen.append(loggers.TensorBoardLogger(folder, name="tensorboard"))
         elif name == "wandb":
             chosen.append(loggers.WandbLogger(name=folder.name, save_dir=folder, project="cite"))
     except ModuleNotFoundError as error:
-        raise CiteError(f'logger={name} is not installed. In the checkout: pip install ".[{name}]"') from error
+        raise CiteError(
+            f'logger={name} is not installed. In the checkout: pip install ".[{name}]"'
+        ) from error
     return chosen

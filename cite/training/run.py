@@ -75,7 +75,9 @@ def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
     if parent:
         encoders = parent.encoders
     else:
-        encoders = Encoders.build(experiment.encoders, experiment.device) if experiment.encoders else None
+        encoders = (
+            Encoders.build(experiment.encoders, experiment.device) if experiment.encoders else None
+        )
 
     index = open_index(dataset, cache)
     opened = open_photos(dataset, index, ["train", "val", *(["test"] * ("test" in index.splits))])
@@ -90,11 +92,15 @@ def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
     if parent:
         text_file, text_state = parent.text_file, parent.config.text_state
     else:
-        concepts = experiment.assignment.count(experiment.architecture.K, _categories(opened["train"]))
+        concepts = experiment.assignment.count(
+            experiment.architecture.K, _categories(opened["train"])
+        )
         text_file = fit_text(encoders.text, opened["train"].samples, cache) if encoders else None
         text_state = tensors_digest(read_tensors(text_file, verify=False)) if text_file else ""
     add_truth = experiment.sampling.add_truth and not experiment.architecture.needs_detector
-    splits = join_features(dataset, opened, encoders, text_state, cache, experiment.storage, add_truth)
+    splits = join_features(
+        dataset, opened, encoders, text_state, cache, experiment.storage, add_truth
+    )
 
     seed_everything(experiment.seed, verbose=False)
     if parent:
@@ -131,7 +137,9 @@ def _load_parent(experiment: Experiment) -> Model | None:
     on_detector = NETWORKS.build(parent.config.network).needs_detector
     if on_detector != experiment.architecture.needs_detector:
         recipe = "detector" if on_detector else "paper"
-        raise CiteError(f"init_from={experiment.init_from} has to be fine-tuned with recipe={recipe}.")
+        raise CiteError(
+            f"init_from={experiment.init_from} has to be fine-tuned with recipe={recipe}."
+        )
     return parent
 
 

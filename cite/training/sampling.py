@@ -33,7 +33,9 @@ def sample_labels(queries: Queries, settings: Sampling, generator: torch.Generat
 
     order = torch.rand(boxes.shape[:2], generator=generator).argsort(dim=1)[queries.photo_of]
     shuffled = allowed.gather(1, order)
-    negative = torch.zeros_like(allowed).scatter(1, order, shuffled & (shuffled.cumsum(1) <= wanted))
+    negative = torch.zeros_like(allowed).scatter(
+        1, order, shuffled & (shuffled.cumsum(1) <= wanted)
+    )
     return positive.float() - negative.float()
 
 

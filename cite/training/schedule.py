@@ -30,13 +30,17 @@ class Schedule(Callback):
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if trainer.sanity_checking:
             return
-        accuracies = [float(v) for name, v in trainer.callback_metrics.items() if name.startswith("val/")]
+        accuracies = [
+            float(v) for name, v in trainer.callback_metrics.items() if name.startswith("val/")
+        ]
         accuracy = sum(accuracies) / len(accuracies)
         self.validated = True
         if accuracy > self.best_accuracy:
             self.best_accuracy, self.best_epoch = accuracy, self.epochs
             weights = module.network.state_dict()
-            self.best_weights = {name: value.to("cpu", copy=True) for name, value in weights.items()}
+            self.best_weights = {
+                name: value.to("cpu", copy=True) for name, value in weights.items()
+            }
         if accuracy - self.last_gain >= max(module.optimisation.min_gain, 1e-9):
             self.last_gain, self.waited = accuracy, 0
         else:
@@ -47,7 +51,11 @@ class Schedule(Callback):
         loss = float(metrics.get("train/loss", 0))
         if not math.isfinite(loss):
             raise CiteError(f"The loss became {loss} in epoch {self.epochs}. Lower optim.lr.")
-        shown = [f"{name} {v:.2%}" for name, v in metrics.items() if self.validated and name.startswith("val/")]
+        shown = [
+            f"{name} {v:.2%}"
+            for name, v in metrics.items()
+            if self.validated and name.startswith("val/")
+        ]
         log.info(", ".join([f"Epoch {self.epochs} ({module.stage}): loss {loss:.4f}", *shown]))
         if module.optimisation.schedule != "paper" or self.waited < module.optimisation.patience:
             return

@@ -1,0 +1,3 @@
+from cite.cli.main import main
+
+main()
