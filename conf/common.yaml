@@ -20,13 +20,13 @@ detector:
   precision: auto  # float32, bfloat16 or int8
 detector_baseline: true  # score the untrained detector beside a model of another recipe
 
-# The paper's settings differ by data set; these are Flickr30K's.
+# The paper's settings differ by data set; these are Flickr30K's, but for its rate of 5.0e-5.
 paper:
   K: 4
   boxes: 200
   spatial: 5
   batch_size: 200
-  lr: 5.0e-5
+  lr: 3.0e-4
   l1: 5.0e-5
 
 sampling:
@@ -40,6 +40,7 @@ optim:
   schedule: paper
   lr: ${paper.lr}
   batch_size: ${paper.batch_size}
+  average: 0.0  # validate and save a moving average of the weights, over about so many epochs
   patience: 5
   min_gain: 0.0005
 

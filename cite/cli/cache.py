@@ -36,7 +36,8 @@ def run(options: Namespace) -> None:
         )
         used = datetime.fromtimestamp(group.last_used)
         print(
-            f"{group.key:<10}{group.kind:<11}{group.files:>9,}{group.bytes / 1e9:>9.2f}  {used:%Y-%m-%d}  {maker}"
+            f"{group.key:<10}{group.kind:<11}{group.files:>9,}{group.bytes / 1e9:>9.2f}"
+            f"  {used:%Y-%m-%d}  {maker}"
         )
     total = sum(group.bytes for group in groups) / 1e9
     print(f"{total:,.2f} GB {'removed from' if options.action == 'prune' else 'in'} {cache.folder}")

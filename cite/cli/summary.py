@@ -33,7 +33,8 @@ def describe(metrics: dict[str, Any], folder: Path) -> str:
     unknown = metrics["unknown_words"]
     if unknown["occurrences"]:
         lines.append(
-            f"Unknown words: {unknown['occurrences']:,} (such as {', '.join(unknown['commonest'][:5])}); "
+            f"Unknown words: {unknown['occurrences']:,} "
+            f"(such as {', '.join(unknown['commonest'][:5])}); "
             f"{unknown['phrases_with_no_known_word']:,} phrases have no known word"
         )
     if metrics["skipped_images"]:

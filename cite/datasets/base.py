@@ -45,8 +45,8 @@ class Dataset(Component):
     skip_missing: bool = False
     skip_unreadable: bool = False
     train_photos: PositiveInt | None = None
-    train_fraction: float = Field(1.0, gt=0, le=1)
-    seed: int = Field(0, ge=0)
+    train_fraction: float = Field(default=1.0, gt=0, le=1)
+    seed: int = Field(default=0, ge=0)
 
     photo_folders: ClassVar[tuple[str, ...]] = ("",)
     # Photos that are broken in the archive that everybody has; a run gets past them.

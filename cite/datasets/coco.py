@@ -27,7 +27,7 @@ class Coco(Dataset):
     val: Path | None = None
     test: Path | None = None
     merge: bool | None = None  # by default, a caption's phrases are merged and categories are not
-    val_fraction: float = Field(0.1, gt=0, lt=1)  # of train, if there is no val file
+    val_fraction: float = Field(default=0.1, gt=0, lt=1)  # of train, if there is no val file
 
     @cached_property
     def files(self) -> dict[str, Path]:
@@ -42,7 +42,8 @@ class Coco(Dataset):
         for split, paths in found.items():
             if len(paths) > 1:
                 raise CiteError(
-                    f"Several files could be the {split} split: {first_few(paths)}. Choose with dataset.{split}=FILE."
+                    f"Several files could be the {split} split: {first_few(paths)}. "
+                    f"Choose with dataset.{split}=FILE."
                 )
         if not found:
             raise self.wrong_root("has no COCO annotation files", LAYOUT)

@@ -22,7 +22,8 @@ def hold_out(groups: Iterable[str], shares: Mapping[str, float], seed: int) -> d
     counts = {split: max(1, round(share * len(order))) for split, share in shares.items() if share}
     if counts and sum(counts.values()) >= len(order):
         raise CiteError(
-            f"{len(order)} photos or groups are too few to split into train, {' and '.join(counts)}."
+            f"{len(order)} photos or groups are too few to split "
+            f"into train, {' and '.join(counts)}."
         )
     names = [split for split, count in counts.items() for _ in range(count)]
     return dict(zip(order, names + ["train"] * (len(order) - len(names)), strict=True))

@@ -68,8 +68,8 @@ class Table(Dataset):
     box_format: BoxFormat | None = None  # if the column names do not say
     units: Literal["pixels", "fractions"] = "pixels"
     merge: bool = False  # one box around a phrase's boxes, instead of each being an answer
-    val_fraction: float = Field(0.1, gt=0, lt=1)
-    test_fraction: float = Field(0.1, ge=0, lt=1)
+    val_fraction: float = Field(default=0.1, gt=0, lt=1)
+    test_fraction: float = Field(default=0.1, ge=0, lt=1)
 
     photo_folders: ClassVar[tuple[str, ...]] = ("", "images", "photos")
 
@@ -86,7 +86,8 @@ class Table(Dataset):
         )
         if len(found) > 1:
             raise CiteError(
-                f"{self.root} has several tables: {first_few([p.name for p in found])}. Choose with dataset.file=NAME."
+                f"{self.root} has several tables: {first_few([p.name for p in found])}. "
+                "Choose with dataset.file=NAME."
             )
         if not found:
             raise self.wrong_root("has no table", LAYOUT)
@@ -99,8 +100,8 @@ class Table(Dataset):
 
     def photo_names(self, sample: Sample) -> list[str]:
         """The name as written and, for a path from another computer, its ever shorter ends."""
-        parts = PurePosixPath(sample.file).parts
-        absolute = parts[0].startswith("/") or parts[0].endswith(":")
+        parts = sample.file.split("/")
+        absolute = not parts[0] or parts[0].endswith(":")
         names = ["/".join(parts[start:]) for start in range(1, len(parts)) if absolute]
         # macOS stores accents as separate characters.
         return [
@@ -150,7 +151,8 @@ class Table(Dataset):
         if corners and (max(corners) < 2) != (self.units == "fractions"):
             other = "fractions" if self.units == "pixels" else "pixels"
             raise CiteError(
-                f"{self.path}: the largest coordinate is {max(corners):g}, so the boxes seem to be in {other}. If so, set dataset.units={other}."
+                f"{self.path}: the largest coordinate is {max(corners):g}, "
+                f"so the boxes seem to be in {other}. If so, set dataset.units={other}."
             )
         self._refuse_ambiguous_paths(photos)
         splits = self._splits(photos)
@@ -245,7 +247,8 @@ class Table(Dataset):
             first = names.setdefault(self.photo_path(Sample(name, name, None, ())), name)
             if first != name:
                 raise CiteError(
-                    f"{self.path}, line {photo.line}: {name} and {first} lead to the same file. Write each photo's name one way."
+                    f"{self.path}, line {photo.line}: {name} and {first} lead to the same file. "
+                    "Write each photo's name one way."
                 )
 
     def _splits(self, photos: dict[str, Photo]) -> dict[str, str]:

@@ -108,7 +108,8 @@ def _number(value: Any) -> float:
     text = str(value).strip().replace("\u2212", "-")
     if THOUSANDS.fullmatch(text):
         raise ValueError(
-            f"{text} could mean {text.replace(',', '')} or {text.replace(',', '.')}. Write one of those"
+            f"{text} could mean {text.replace(',', '')} or {text.replace(',', '.')}. "
+            "Write one of those"
         )
     try:
         number = float(text.replace(",", "."))

@@ -67,7 +67,7 @@ def _csv_rows(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> 
                 cell.count(delimiter) >= width - 1 and "\n" in cell for cell in raw
             ):
                 raise CiteError(
-                    f"{path}, line {line}: a quotation mark opens here and swallows the next rows."
+                    f"{path}, line {line}: a quotation mark opens here and is not closed."
                 )
             if any(cells[width:]) and (any(cells[len(keys) :]) or len(cells) > len(keys)):
                 raise CiteError(
@@ -97,7 +97,8 @@ def _find_header(
             if is_header(keys := [column_key(cell) for cell in cells]):
                 return number, delimiter, keys
     raise CiteError(
-        f"{path} has no header row with a photo and a phrase column, as in: image,phrase,x0,y0,x1,y1"
+        f"{path} has no header row with a photo and a phrase column, "
+        "as in: image,phrase,x0,y0,x1,y1"
     )
 
 

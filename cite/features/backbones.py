@@ -31,8 +31,8 @@ class Backbone(RegionEncoder):
     model: str = "vgg16.tv_in1k"
     revision: str | None = None
     weights: Path | None = None  # your own state dict, in place of the hub's
-    side: int = Field(416, ge=SMALLEST_SIDE, le=2048)  # the photo's longer side
-    grid: int = Field(2, ge=1, le=7)
+    side: int = Field(default=416, ge=SMALLEST_SIDE, le=2048)  # the photo's longer side
+    grid: int = Field(default=2, ge=1, le=7)
     normalise: bool = True
     precision: EncoderPrecision = "auto"
 
@@ -91,7 +91,7 @@ class Backbone(RegionEncoder):
         if isinstance(network, FastRcnn) and self.chosen_precision == "int8":
             network.speed_up_for_x86()
         elif isinstance(network, FastRcnn):
-            network.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            network.convolutions.to(memory_format=torch.channels_last)
         return network
 
     @torch.inference_mode()

@@ -20,13 +20,15 @@ SMALLEST_SIDE = 32  # OpenCV's filters need room
 
 @PROPOSERS.register("edge_boxes")
 class EdgeBoxes(Proposer):
-    count: int = Field(200, ge=1, le=10_000)
-    side: int = Field(256, ge=SMALLEST_SIDE, le=2048)  # the longer side at which boxes are sought
+    count: int = Field(default=200, ge=1, le=10_000)
+    side: int = Field(
+        default=256, ge=SMALLEST_SIDE, le=2048
+    )  # the longer side at which boxes are sought
     blur: PositiveFloat = 1.5
-    alpha: float = Field(0.65, ge=0.5, lt=1)
-    beta: float = Field(0.65, gt=0, le=1)
-    min_score: float = Field(0.01, ge=0)
-    min_area: float = Field(0.004, gt=0, lt=1)  # as a fraction of side x side
+    alpha: float = Field(default=0.65, ge=0.5, lt=1)
+    beta: float = Field(default=0.65, gt=0, le=1)
+    min_score: float = Field(default=0.01, ge=0)
+    min_area: float = Field(default=0.004, gt=0, lt=1)  # as a fraction of side x side
     edge_model: Path | None = None  # a structured forest, such as OpenCV's model.yml.gz
 
     files: ClassVar[tuple[str, ...]] = ("edge_model",)

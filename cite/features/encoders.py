@@ -40,6 +40,8 @@ class Encoders:
         if "detector" in settings:
             detector = parse(Detector, dict(settings["detector"]), "detector")
             encoders = cls(detector, None, detector)
+        elif settings.keys() != set(GROUPS):
+            raise CiteError(f"encoders must be a detector, or {', '.join(GROUPS)}.")
         else:
             encoders = cls(
                 PROPOSERS.build(settings["proposals"]),

@@ -41,12 +41,12 @@ class Hglmm(TextEncoder):
     revision: str | None = None
     max_vocabulary: PositiveInt = 500_000
     caption_dimensions: PositiveInt = 300
-    components: int = Field(30, ge=1, le=256)
-    rounds: int = Field(10, ge=0)
+    components: int = Field(default=30, ge=1, le=256)
+    rounds: int = Field(default=10, ge=0)
     dimensions: PositiveInt = 6000
-    phrases_per_dimension: PositiveInt = 4  # a small data set supports fewer dimensions
-    pca_phrases: int = Field(12_000, ge=2)
-    seed: int = Field(0, ge=0)
+    phrases_per_dimension: PositiveInt = 8  # a small data set supports fewer dimensions
+    pca_phrases: int = Field(default=12_000, ge=2)
+    seed: int = Field(default=0, ge=0)
 
     _state: Tensors = PrivateAttr(default_factory=dict)
     _rows: dict[str, int] = PrivateAttr(default_factory=dict)

@@ -18,7 +18,7 @@ MARGIN = 0.15
 
 @REGION_ENCODERS.register("pixels")
 class Pixels(RegionEncoder):
-    grid: int = Field(8, ge=1, le=64)
+    grid: int = Field(default=8, ge=1, le=64)
 
     def encode(self, photo: Image.Image, boxes: Tensor) -> Tensor:
         small = fit_longer_side(photo, SIDE)

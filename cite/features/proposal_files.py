@@ -18,7 +18,7 @@ from cite.storage import file_digest
 @PROPOSERS.register("files")
 class ProposalFiles(Proposer):
     folder: Path
-    count: int = Field(200, ge=1, le=10_000)
+    count: int = Field(default=200, ge=1, le=10_000)
     corners: Literal["exclusive", "inclusive0", "inclusive1"] = "exclusive"
 
     def identity(self) -> dict[str, Any]:

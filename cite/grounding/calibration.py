@@ -11,9 +11,9 @@ SMALLEST_SLOPE = 1e-3  # scores must keep the order of the logits
 
 
 class Calibration(Settings):
-    slope: float = Field(1.0, gt=0)
+    slope: float = Field(default=1.0, gt=0)
     intercept: float = 0.0
-    threshold: float = Field(0.0, ge=0, le=1)  # a phrase that scores under this is absent
+    threshold: float = Field(default=0.0, ge=0, le=1)  # a phrase that scores under this is absent
 
     def scores(self, logits: Tensor) -> Tensor:
         return torch.sigmoid(self.slope * logits.float() + self.intercept)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from cite.errors import CiteError, DamagedFileError, reason
 from cite.features import Encoders
@@ -44,7 +44,7 @@ class ModelConfig(Settings):
     storage: Storage = "float16"
     precision: Precision = "auto"
     calibration: Calibration = Calibration()
-    training: dict[str, Any] = {}  # where the model came from
+    training: dict[str, Any] = Field(default_factory=dict)  # where the model came from
 
     def build_network(self) -> Network:
         assignment = ASSIGNMENTS.build(self.assignment)

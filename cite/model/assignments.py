@@ -70,7 +70,7 @@ class ConceptWeightBranch(Assigner):
 
 @ASSIGNMENTS.register("kmeans")
 class KMeans(Assignment):
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
 
     def build(self, concepts: int, phrase_size: int, hidden: int) -> Assigner:
         return NearestCentre(concepts, phrase_size, self.seed)
@@ -102,7 +102,7 @@ class NearestCentre(Assigner):
 
 @ASSIGNMENTS.register("random")
 class Random(Assignment):
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
 
     def build(self, concepts: int, phrase_size: int, hidden: int) -> Assigner:
         return ByHash(concepts, self.seed)

@@ -31,12 +31,16 @@ class Network(nn.Module, ABC):
 
 
 class Architecture(Component):
-    K: int = Field(4, ge=1, le=256, strict=True)
-    M: int = Field(256, ge=1, le=2048, strict=True)
-    l1: float = Field(5e-5, ge=0)  # lambda, on the concept logits
-    dropout: float = Field(0.0, ge=0, lt=1)
+    K: int = Field(default=4, ge=1, le=256, strict=True)
+    M: int = Field(default=256, ge=1, le=2048, strict=True)
+    l1: float = Field(default=5e-5, ge=0)  # lambda, on the concept logits
+    dropout: float = Field(default=0.0, ge=0, lt=1)
 
     needs_detector: ClassVar[bool] = False  # it then trains on whole queries, not sampled pairs
+
+    def departures(self) -> list[str]:
+        """How the network's inputs differ from the paper's."""
+        return []
 
     @abstractmethod
     def build(self, region_size: int, phrase_size: int, assignment: Assignment) -> Network: ...

@@ -58,7 +58,7 @@ def find_mentions(queries: Queries) -> Mentions:
 
 
 def pair_cues(own: Tensor, other: Tensor) -> Tensor:
-    """How each box of one phrase lies to each of another: (E, J, 4) twice -> (E, J, J, PAIR_CUES)."""
+    """How one phrase's boxes lie to another's: (E, J, 4) twice -> (E, J, J, PAIR_CUES)."""
     first, second = own[:, :, None], other[:, None]
     shared = overlaps(own, other)
     shift = ((first - second) / sides(first).maximum(sides(second))).tanh()
@@ -94,7 +94,7 @@ class JointScorer(nn.Module):
     def forward(
         self, mentions: Mentions, phrases: Tensor, tokens: Tensor, boxes: Tensor, logits: Tensor
     ) -> Tensor:
-        """For each mention's phrase (N, H) and best candidates (N, J, ...): changes to the logits."""
+        """Each mention's phrase (N, H) and best candidates (N, J, ...) -> changes to the logits."""
         device = logits.device
         words = [
             self.words(mentions.before, NEIGHBOURS).flatten(1),

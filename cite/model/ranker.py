@@ -24,14 +24,14 @@ PHRASE_WORDS = 12
 
 @NETWORKS.register("ranker")
 class Ranker(Architecture):
-    M: int = Field(24, ge=1, le=512, strict=True)
-    shortlist: int = Field(20, ge=2, le=256)
-    unions: int = Field(9, ge=0)
-    layers: int = Field(2, ge=0, le=12)
+    M: int = Field(default=24, ge=1, le=512, strict=True)
+    shortlist: int = Field(default=20, ge=2, le=256)
+    unions: int = Field(default=9, ge=0)
+    layers: int = Field(default=2, ge=0, le=12)
     regression: bool = True
     joint: bool = True
-    distinct: float = Field(0.0, ge=0)  # the weight of the term that keeps concepts apart
-    spread: float = Field(0.5, ge=0, le=1)
+    distinct: float = Field(default=0.0, ge=0)  # the weight of the term that keeps concepts apart
+    spread: float = Field(default=0.5, ge=0, le=1)
     voting: bool = True
 
     needs_detector: ClassVar[bool] = True
@@ -102,7 +102,7 @@ class RankerNetwork(Network):
         return self.joint is not None
 
     def embed(self, queries: Queries) -> Embedded:
-        features = torch.stack([photo.features for photo in queries.photos]).float()
+        features = torch.stack([photo.features.float() for photo in queries.photos])
         boxes = torch.stack([photo.unit_boxes for photo in queries.photos])
         size = features.shape[2]
         regions = self.region_branch(F.layer_norm(features, (size,)).flatten(0, 1))

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
@@ -22,6 +23,16 @@ LARGE_TILE = 1 << 17
 @NETWORKS.register("similarity")
 class Similarity(Architecture):
     spatial: Literal[0, 5, 8] = 5
+    spatial_gain: PositiveFloat = 1.0
+    square_root: bool = False  # of the region features, which keeps a few from dominating
+
+    def departures(self) -> list[str]:
+        changes = {
+            "region features get a signed square root": self.square_root,
+            f"spatial values are multiplied by {self.spatial_gain:g}": self.spatial
+            and self.spatial_gain != 1,
+        }
+        return [change for change, made in changes.items() if made]
 
     def build(self, region_size: int, phrase_size: int, assignment: Assignment) -> Network:
         return SimilarityNetwork(self, region_size, phrase_size, assignment)
@@ -54,8 +65,11 @@ class SimilarityNetwork(Network):
         self.assigner = assignment.build(settings.K, phrase_size, hidden)
 
     def embed_regions(self, features: Tensor, unit_boxes: Tensor) -> Tensor:
-        spatial = spatial_features(unit_boxes, self.settings.spatial)
-        return self.region_branch(torch.cat([features.float(), spatial], dim=1))
+        features = features.float()
+        if self.settings.square_root:
+            features = F.normalize(features.abs().sqrt_().copysign_(features))
+        spatial = self.settings.spatial_gain * spatial_features(unit_boxes, self.settings.spatial)
+        return self.region_branch(torch.cat([features, spatial], dim=1))
 
     def forward(self, regions: Tensor, phrases: Tensor, weights: Tensor) -> Tensor:
         """Embedded pairs (N, H), (N, H) and concept weights (N, K) -> logits (N,)."""
@@ -87,7 +101,7 @@ class SimilarityNetwork(Network):
         ]
         counts = [len(photo.boxes) for photo in queries.photos]
         embedded = self.embed_regions(
-            torch.cat([photo.features for photo in queries.photos]),
+            torch.cat([photo.features.float() for photo in queries.photos]),
             torch.cat([photo.unit_boxes for photo in queries.photos]),
         )
 

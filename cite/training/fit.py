@@ -3,6 +3,7 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.pytorch import loggers
@@ -22,7 +23,7 @@ from cite.training.settings import Experiment, LoggerName
 def build_trainer(experiment: Experiment, folder: Path) -> tuple[Trainer, Schedule]:
     schedule = Schedule()
     device = experiment.device
-    options = {
+    options: dict[str, Any] = {
         "accelerator": device.type,
         "devices": 1 if device.index is None else [device.index],
         "precision": choose_precision(experiment.precision, device),

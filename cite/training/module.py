@@ -1,6 +1,7 @@
 """The LightningModule for every recipe."""
 
 import math
+from copy import deepcopy
 from typing import Any, Literal
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from cite.boxes import area
 from cite.grounding.metrics import top_hits
 from cite.model import Network, Pairs, Queries
+from cite.storage import Tensors
 from cite.training.settings import Optimisation
 
 SGD_RATE = 0.1  # of Adam's
@@ -22,6 +24,28 @@ class GroundingModule(LightningModule):
         self.network = network
         self.optimisation = optimisation
         self.stage: Literal["adam", "sgd"] = "adam"
+        self.averaged = deepcopy(network).requires_grad_(False) if optimisation.average else None
+
+    @property
+    def candidate(self) -> Network:
+        """The network that is validated, and saved if it is the best."""
+        return self.averaged or self.network
+
+    def restore(self, weights: Tensors) -> None:
+        self.network.load_state_dict(weights)
+        self.candidate.load_state_dict(weights)
+
+    @torch.no_grad()
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_index: int) -> None:
+        if self.averaged is None:
+            return
+        # The window grows with training, so that the random start is soon forgotten.
+        window = min(
+            self.optimisation.average * self.trainer.num_training_batches, self.global_step / 4
+        )
+        pairs = zip(_values(self.averaged), _values(self.network), strict=True)
+        for average, current in pairs:
+            average.lerp_(current, 1 / max(1, window))
 
     def training_step(self, batch: Pairs | Queries, batch_index: int) -> Tensor:
         loss = self.network.loss(batch)
@@ -35,7 +59,7 @@ class GroundingModule(LightningModule):
         if self.network.reads_captions:
             modes["val/accuracy_with_caption"] = True
         for name, with_captions in modes.items():
-            hits = top_hits(self.network.answer(queries, with_captions), queries.targets)
+            hits = top_hits(self.candidate.answer(queries, with_captions), queries.targets)
             self.log(name, hits.sum() / boxed, batch_size=boxed)
 
     def configure_optimizers(self) -> Any:
@@ -57,3 +81,9 @@ class GroundingModule(LightningModule):
             "optimizer": optimiser,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
         }
+
+
+def _values(network: Network) -> list[Tensor]:
+    return [
+        value for value in (*network.parameters(), *network.buffers()) if value.is_floating_point()
+    ]

@@ -120,12 +120,13 @@ def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
         network.assigner.fit(_training_phrases(splits["train"]))
     config.storage, config.precision = experiment.storage, experiment.precision
     parts = encoders.parts.values() if encoders else ()
+    departures = [line for part in parts for line in part.departures()]
     config.training = {
         "cite_version": version("cite-grounding"),
         "dataset": dataset.name,
         "seed": experiment.seed,
         "init_from": parent and {"weights": parent.weights_digest(), **parent.config.training},
-        "departures": [line for part in parts for line in part.departures()],
+        "departures": departures + NETWORKS.build(config.network).departures(),
     }
     return Model(config, network, encoders, text_file, experiment.device), splits
 

@@ -37,7 +37,7 @@ class Schedule(Callback):
         self.validated = True
         if accuracy > self.best_accuracy:
             self.best_accuracy, self.best_epoch = accuracy, self.epochs
-            weights = module.network.state_dict()
+            weights = module.candidate.state_dict()
             self.best_weights = {
                 name: value.to("cpu", copy=True) for name, value in weights.items()
             }
@@ -62,6 +62,6 @@ class Schedule(Callback):
         if module.stage == "sgd":
             trainer.should_stop = True
             return
-        module.network.load_state_dict(self.best_weights)
+        module.restore(self.best_weights)
         module.stage, self.waited = "sgd", 0
         trainer.strategy.setup_optimizers(trainer)

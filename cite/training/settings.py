@@ -18,9 +18,9 @@ LoggerName = Literal["csv", "tensorboard", "wandb"]
 
 
 class Sampling(Settings):
-    positive_iou: float = Field(0.6, gt=0, le=1)
-    negative_iou: float = Field(0.3, gt=0, le=1)
-    fallback_iou: float = Field(0.4, gt=0, le=1)  # for a phrase with too few negatives
+    positive_iou: float = Field(default=0.6, gt=0, le=1)
+    negative_iou: float = Field(default=0.3, gt=0, le=1)
+    fallback_iou: float = Field(default=0.4, gt=0, le=1)  # for a phrase with too few negatives
     negatives: PositiveInt = 2  # for each positive
     add_truth: bool = True  # annotated boxes join the train split's proposals
 
@@ -37,8 +37,10 @@ class Optimisation(Settings):
     schedule: Literal["paper", "cosine"] = "paper"
     lr: PositiveFloat = 5e-5
     batch_size: PositiveInt = 200  # phrases, on average: a batch holds whole photos
+    # Validate and save a moving average of the weights over about this many epochs; 0 for none.
+    average: float = Field(default=0.0, ge=0)
     patience: PositiveInt = 5
-    min_gain: float = Field(0.0005, ge=0)
+    min_gain: float = Field(default=0.0005, ge=0)
 
 
 @dataclass

@@ -8,5 +8,7 @@ dataset:
   name: hdf5
   root: data/hdf5
   normalise: true  # L2-normalise the 4,096 visual values of each region
+model:
+  square_root: false
 paper:
   spatial: 0  # the files include the spatial values

@@ -5,3 +5,11 @@ defaults:
   - override /regions: vgg16
   - override /text: hglmm
   - override /model: similarity
+
+# Not in the paper: these make up for weaker features and fewer photos.
+model:
+  square_root: true
+  spatial_gain: 2.0
+  dropout: 0.3
+optim:
+  average: 1.5

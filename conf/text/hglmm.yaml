@@ -7,6 +7,6 @@ max_vocabulary: 500000  # entries read from a file
 components: 30
 rounds: 10
 dimensions: 6000
-phrases_per_dimension: 4  # a small data set supports fewer dimensions
+phrases_per_dimension: 8  # a small data set supports fewer dimensions
 pca_phrases: 12000
 seed: 0

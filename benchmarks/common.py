@@ -1,0 +1,45 @@
+"""What the benchmarks share: building a run from overrides, and reporting against a target."""
+
+import logging
+import platform
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+
+from cite.cli.config import compose
+from cite.cli.train import experiment_from
+
+warnings.simplefilter("ignore")
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+torch.set_flush_denormal(True)  # as train.py does
+
+missed = []
+
+
+def experiment(root, *overrides):
+    values = compose(["dataset=flickr30k", "detector_baseline=false", *overrides])
+    values["dataset"]["root"] = Path(root)
+    return experiment_from(values)
+
+
+def print_hardware():
+    capability = torch.backends.cpu.get_cpu_capability()
+    print(
+        f"{platform.machine()} {capability}, {torch.get_num_threads()} threads, "
+        f"torch {torch.__version__}"
+    )
+
+
+def report(label, value, unit, at_least=None, at_most=None):
+    met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
+    bound = at_most if at_least is None else at_least
+    target = "" if bound is None else f"  (target {bound:g}: {'met' if met else 'MISSED'})"
+    print(f"{label:<52}{value:>10.4g} {unit}{target}", flush=True)
+    if not met:
+        missed.append(label)
+
+
+def finish():
+    sys.exit(1 if missed else 0)

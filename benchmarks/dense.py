@@ -1,0 +1,55 @@
+"""The dense baseline: float32, every proposal, and the region branch repeated for each phrase."""
+
+import torch
+
+from cite.model.losses import concept_l1, logistic_loss
+from cite.pipeline.batches import build_queries
+from cite.training.sampling import sample_labels
+
+
+def dense_logits(network, queries):
+    """The logits of every (phrase, proposal) pair in order, and the concept logits."""
+    photos = [queries.photos[photo] for photo in queries.photo_of.tolist()]
+    counts = torch.tensor([len(photo.boxes) for photo in photos])
+    regions = network.embed_regions(
+        torch.cat([photo.features for photo in photos]),
+        torch.cat([photo.unit_boxes for photo in photos]),
+    )
+    features = queries.phrases[queries.phrase_of].float()
+    weights, concept_logits = network.assigner(
+        features, [queries.texts[row] for row in queries.phrase_of]
+    )
+    phrases = network.phrase_branch(features).repeat_interleave(counts, dim=0)
+    return (
+        network(regions, phrases, weights.repeat_interleave(counts, dim=0)),
+        counts,
+        concept_logits,
+    )
+
+
+def dense_step(network, optimiser, queries, sampling, generator):
+    """One step that runs all pairs and masks the loss, as the authors' code does."""
+    logits, counts, concept_logits = dense_logits(network, queries)
+    labels = sample_labels(queries, sampling, generator)
+    labels = labels[torch.arange(labels.shape[1]) < counts[:, None]]
+    sparsity = concept_l1(concept_logits, torch.arange(len(queries)))
+    loss = logistic_loss(logits[labels != 0], labels[labels != 0]) + network.settings.l1 * sparsity
+    optimiser.zero_grad()
+    loss.backward()
+    optimiser.step()
+
+
+def shuffled_batches(split, size, generator):
+    """Batches of phrases drawn one by one from all photos."""
+    phrases = [
+        (place, phrase)
+        for place, sample in enumerate(split.photos.samples)
+        for phrase in sample.phrases
+    ]
+    for rows in torch.randperm(len(phrases), generator=generator).split(size):
+        chosen = [phrases[row] for row in rows]
+        yield build_queries(
+            [split.regions(place) for place, _ in chosen],
+            [[phrase] for _, phrase in chosen],
+            split.phrases,
+        )

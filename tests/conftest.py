@@ -1,0 +1,138 @@
+import json
+import os
+import string
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from cite.cli.config import compose
+from cite.cli.train import experiment_from
+from cite.datasets import DATASETS
+from cite.training.run import train
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+SHAPES = {"train": 40, "val": 10, "test": 10}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_dir(tmp_path_factory):
+    """Tests never touch the user's cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CITE_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("CITE_TEST_DATA"):
+        pytest.skip("set CITE_TEST_DATA to the folder of real data sets")
+    return Path(os.environ["CITE_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def shapes_root(tmp_path_factory):
+    """A small data set in the Flickr30K Entities layout. Copy it before you change it."""
+    settings = {"name": "shapes", "root": tmp_path_factory.mktemp("shapes"), **SHAPES}
+    return DATASETS.build(settings).entities.root
+
+
+@pytest.fixture(scope="session")
+def small(shapes_root):
+    """Overrides for a quick run of the paper's method."""
+    return [
+        "dataset=flickr30k",
+        f"dataset.root={shapes_root}",
+        "recipe=demo",
+        "trainer.precision=32-true",  # so that tolerances hold on any hardware
+        "trainer.max_epochs=2",
+    ]
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory):
+    """Train with train.py's overrides; returns the metrics and the run's folder."""
+
+    def start(*overrides):
+        folder = tmp_path_factory.mktemp("run")
+        typed = [override.partition("=")[0] for override in overrides]
+        return train(experiment_from(compose(list(overrides)), typed), folder), folder
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def trained(run, small):
+    return run(*small, "trainer.max_epochs=12")
+
+
+@pytest.fixture(scope="session")
+def tiny_detectors(tmp_path_factory):
+    """Folders with a tiny random OWL-ViT and OWLv2, in the hub's format."""
+    import transformers
+
+    torch.manual_seed(0)
+    pieces = ["!", *string.ascii_lowercase, *(f"{c}</w>" for c in string.ascii_lowercase)]
+    vocabulary = {p: n for n, p in enumerate([*pieces, "<|startoftext|>", "<|endoftext|>"])}
+    size = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    folders = {}
+    for family in ("OwlViT", "Owlv2"):
+        config = getattr(transformers, f"{family}Config")(
+            text_config=size
+            | {
+                "vocab_size": len(vocabulary),
+                "max_position_embeddings": 32,
+                "bos_token_id": len(pieces),
+                "eos_token_id": len(pieces) + 1,
+            },
+            vision_config=size | {"image_size": 96, "patch_size": 16},
+            projection_dim=32,
+        )
+        model = getattr(transformers, f"{family}ForObjectDetection")(config)
+        for name, weight in model.named_parameters():
+            if weight.ndim > 1:
+                torch.nn.init.normal_(weight, std=0.02 if name.startswith("box_head") else 0.15)
+        model.box_head.dense2.bias.data = torch.tensor([0, 0, 0.8, 0.8])  # the size of a shape
+        folder = folders[family.lower()] = tmp_path_factory.mktemp(family)
+        model.save_pretrained(folder)
+        transformers.CLIPTokenizer(vocab=vocabulary, merges=[], pad_token="!").save_pretrained(
+            folder
+        )
+    return folders
+
+
+@pytest.fixture(scope="session")
+def on_detector(tiny_detectors):
+    return [
+        "recipe=detector",
+        f"detector.model={tiny_detectors['owlvit']}",
+        "detector.precision=float32",
+        "model.M=8",
+        "trainer.max_epochs=2",
+    ]
+
+
+@pytest.fixture(scope="session")
+def trained_ranker(run, small, on_detector):
+    return run(*small, *on_detector, "trainer.max_epochs=20", "optim.batch_size=32")
+
+
+@pytest.fixture(scope="session")
+def predictions():
+    return lambda folder: list(
+        map(json.loads, (folder / "predictions.jsonl").read_text().splitlines())
+    )

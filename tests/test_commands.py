@@ -1,0 +1,197 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from cite.cli.main import main
+from cite.errors import CiteError
+from cite.grounding.run_folder import claim
+
+PROJECT = Path(__file__).parent.parent
+PLUGIN = """
+import torch
+from cite.model import ASSIGNMENTS, Assigner, Assignment
+from cite.model.assignments import ConceptWeights
+
+class Even(Assigner):
+    def __init__(self, concepts):
+        super().__init__()
+        self.concepts = concepts
+
+    def forward(self, features, texts):
+        return ConceptWeights(features.new_full((len(texts), self.concepts), 1 / self.concepts))
+
+@ASSIGNMENTS.register("even")
+class EvenAssignment(Assignment):
+    def build(self, concepts, phrase_size, hidden):
+        return Even(concepts)
+"""
+
+
+def script(name, *arguments, cwd):
+    command = (
+        [sys.executable, PROJECT / name]
+        if name.endswith(".py")
+        else [Path(sys.executable).with_name(name)]
+    )
+    return subprocess.run([*command, *arguments], cwd=cwd, capture_output=True, text=True)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_train_then_evaluate_and_never_overwrite(tmp_path):
+    shapes = ["dataset.train=20", "dataset.val=5", "dataset.test=5"]
+    trained = script("train.py", *shapes, "trainer.max_epochs=2", "run_dir=first", cwd=tmp_path)
+    assert trained.returncode == 0, trained.stderr
+    assert (
+        "Accuracy on test" in trained.stdout and "examples.png" in trained.stdout.splitlines()[-1]
+    )
+    assert "Warning" not in trained.stderr
+    files = snapshot(tmp_path / "first")
+
+    evaluated = script(
+        "cite-evaluate", "checkpoint=first/model", *shapes, "run_dir=second", cwd=tmp_path
+    )
+    assert evaluated.returncode == 0, evaluated.stderr
+    assert (tmp_path / "second/predictions.jsonl").read_bytes() == files[
+        tmp_path / "first/predictions.jsonl"
+    ]
+
+    refused = script(
+        "evaluate.py", "checkpoint=first/model", *shapes, "run_dir=first", cwd=tmp_path
+    )
+    assert (
+        refused.returncode == 1
+        and "never overwritten" in refused.stderr
+        and "Traceback" not in refused.stderr
+    )
+    assert snapshot(tmp_path / "first") == files
+
+
+def test_a_sweep_with_the_users_own_assignment(small, tmp_path):
+    (tmp_path / "mine.py").write_text(PLUGIN)
+    sweep = script(
+        "cite-train",
+        "-m",
+        *small,
+        "plugins=[mine]",
+        "assign.name=even",
+        "model.K=1,3",
+        "run_dir=sweep",
+        cwd=tmp_path,
+    )
+    assert sweep.returncode == 0, sweep.stderr
+    configs = [
+        json.loads(path.read_text()) for path in sorted(tmp_path.glob("sweep/*/model/config.json"))
+    ]
+    assert [(c["network"]["K"], c["assignment"]["name"]) for c in configs] == [
+        (1, "even"),
+        (3, "even"),
+    ]
+
+
+def test_a_busy_run_folder_is_refused(tmp_path):
+    with claim(tmp_path), pytest.raises(CiteError, match="Another run"), claim(tmp_path):
+        pass
+
+
+def test_help_needs_no_torch():
+    code = (
+        "import sys, cite.cli.main; cite.cli.main.build_parser(); sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_ground_a_photo(trained, shapes_root, tmp_path, capsys):
+    photo = str(shutil.copy(shapes_root / "flickr30k-images/test0.jpg", tmp_path))
+    model = ["--checkpoint", str(trained[1] / "model")]
+    main(
+        [
+            "ground",
+            photo,
+            "red circle",
+            "--json",
+            "blue",
+            *model,
+            "--out",
+            str(tmp_path / "out.png"),
+        ]
+    )
+    rows = json.loads(capsys.readouterr().out)
+    assert [row["phrase"] for row in rows] == ["red circle", "blue"] and len(rows[0]["box"]) == 4
+    assert Image.open(tmp_path / "out.png").tobytes() != Image.open(photo).tobytes()
+    for arguments, message in [
+        ([photo, ""], "is empty"),
+        (["absent.jpg", "red"], "does not exist"),
+        ([photo, "red", "--out", photo], "write over"),
+        ([photo, "red", "--top", "0"], "at least 1"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            main(["ground", *arguments, *model])
+
+
+def test_ground_a_folder_past_a_broken_photo(trained, shapes_root, tmp_path, capsys):
+    folder = tmp_path / "photos"
+    (folder / "inner").mkdir(parents=True)
+    arguments = [
+        "ground",
+        str(folder),
+        "red",
+        "--json",
+        "--top",
+        "2",
+        "--checkpoint",
+        str(trained[1]),
+        "--out",
+        str(tmp_path / "out"),
+    ]
+    with pytest.raises(SystemExit, match="holds no photos"):
+        main(arguments)
+    for name in ("a.JPG", "inner/a.JPG"):
+        shutil.copy(shapes_root / "flickr30k-images/test0.jpg", folder / name)
+    (folder / "broken.png").write_text("no")
+    with pytest.raises(SystemExit, match="1 of the 3 photos"):
+        main(arguments)
+    output = capsys.readouterr()
+    assert len(json.loads(output.out)) == 4 and "broken.png" in output.err
+    assert len(list((tmp_path / "out").rglob("*.png"))) == 2
+
+
+def test_check_finds_each_fault(shapes_root, tmp_path, capsys):
+    root = shutil.copytree(shapes_root, tmp_path / "my data (1)")
+    photos = root / "flickr30k-images"
+    (photos / "train0.jpg").unlink()
+    (photos / "train1.jpg").write_bytes((photos / "train1.jpg").read_bytes()[:1500])
+    Image.new("RGB", (50, 90)).save(photos / "train2.jpg")
+    shutil.copyfile(photos / "test0.jpg", photos / "train3.jpg")
+    corners = "<object><name>{}</name><bndbox><xmin>{}</xmin><ymin>1</ymin><xmax>300</xmax><ymax>9</ymax></bndbox></object>"
+    (root / "Annotations/train4.xml").write_text(
+        f"<a><size><width>160</width><height>160</height></size>{corners.format(1, 100)}{corners.format(2, 200)}</a>"
+    )
+
+    main(["check", "flickr30k", str(root), "recipe=demo", "--json"])
+    report = json.loads(capsys.readouterr().out)
+    faults = (
+        "missing_images",
+        "unreadable_images",
+        "size_mismatches",
+        "clipped_boxes",
+        "empty_boxes",
+    )
+    assert [report["splits"]["train"][fault] for fault in faults] == [1] * 5
+    assert [report["splits"]["test"][key] for key in ("images", "phrases", *faults)] == [10, 40] + [
+        0
+    ] * 5
+    assert report["shared_examples"] == [{"train": "train3", "test": "test0"}]
+    assert report["cache"]["bytes"] > 0 and Image.open(report["sheet"]).width > 1000
+
+    shutil.rmtree(photos)
+    main(["check", "flickr30k", str(root), "--no-estimate"])
+    text = capsys.readouterr().out
+    assert "427,226" in text and "train: 40 missing images" in text

@@ -1,0 +1,125 @@
+"""Tests on real photos and annotations, in the folder that CITE_TEST_DATA names."""
+
+import json
+from collections import Counter
+from itertools import groupby
+
+import pytest
+from formats import WRITERS, contents, read
+from PIL import Image
+
+import cite
+from cite.boxes import from_xywh
+from cite.datasets import DATASETS
+from cite.features import PROPOSERS
+from cite.pipeline.cache import Cache
+from cite.pipeline.index import open_index
+
+
+def index_of(name, root, **settings):
+    return open_index(DATASETS.build({"name": name, "root": root, **settings}), Cache())
+
+
+def phrase_counts(index):
+    return [int(samples.phrase_counts.sum()) for samples in index.splits.values()]
+
+
+def test_flickr30k_counts_and_independent_boxes(real_data):
+    index = index_of("flickr30k", real_data / "flickr30k-official")
+    assert phrase_counts(index) == [427_226, 14_433, 14_481]
+    rows = json.loads((real_data / "flickr30k-official/independent_test_boxes.json").read_text())
+    wanted = Counter(
+        (
+            row["image"].partition("#")[0],
+            from_xywh([row["box"][0] - 1, row["box"][1] - 1, *row["box"][2:]]),
+        )
+        for row in rows
+    )
+    assert (
+        Counter((s.id, tuple(p.targets[0])) for s in index.splits["test"] for p in s.phrases)
+        == wanted
+    )
+
+
+def test_referit_counts_and_proposal_file(real_data):
+    index = index_of("referit", real_data / "referit")
+    assert phrase_counts(index) == [54_134, 5_842, 60_105]
+    sample = next(sample for sample in index.splits["test"] if sample.id == "40429")
+    photo = Image.open(real_data / "referit/sample/40429.jpg")
+    proposer = PROPOSERS.build(
+        {"name": "files", "folder": real_data / "referit/sample", "corners": "inclusive0"}
+    )
+    boxes = proposer.propose(photo, "40429").boxes
+    assert (
+        sample.size == photo.size
+        and len(boxes) == 100
+        and boxes[0].tolist() == [126, 234, 201, 306]
+    )
+
+
+def test_visual_genome_versions_agree(real_data, tmp_path):
+    (tmp_path / "split.json").write_text('{"train": [1, 2, 3, 4, 5]}')
+    parsed = []
+    for version in ("v1.0_sample", "v1.2_sample"):
+        root = real_data / "visual_genome" / version
+        assert index_of("visual_genome", root).notes["photos outside every split"] == 5
+        parsed.append(
+            list(
+                index_of("visual_genome", root, split_file=tmp_path / "split.json").splits["train"]
+            )
+        )
+    assert parsed[0] == parsed[1] and len(parsed[0]) == 5
+    assert parsed[0][0].phrases[1][:2] == ("shade is along the street", [[194, 372, 376, 481]])
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_real_photos_in_each_format(real_data, tmp_path, write):
+    source = read("flickr30k", real_data / "flickr30k-tiny")
+    assert contents(*read(write(*source, tmp_path), tmp_path)) == contents(*source)
+
+
+def test_the_real_coco_folder_trains(real_data, run, on_detector):
+    for recipe in (["recipe=demo", "trainer.max_epochs=1"], on_detector):
+        metrics, _ = run("dataset=coco", f"dataset.root={real_data / 'coco'}", *recipe)
+        assert (
+            metrics["split"] == "val"
+            and metrics["images"] >= 48
+            and "person" in metrics["by_category"]
+        )
+
+
+@pytest.mark.parametrize("assign", ["learned", "kmeans", "coarse", "random"])
+def test_the_paper_recipe_on_real_photos(real_data, run, assign):
+    settings = [
+        "model.M=16",
+        "optim.lr=1e-3",
+        "optim.batch_size=50",
+        "trainer.max_epochs=5",
+        "detector_baseline=false",
+    ]
+    metrics, _ = run(
+        "dataset=flickr30k",
+        f"dataset.root={real_data / 'flickr30k-tiny'}",
+        f"assign={assign}",
+        *settings,
+    )
+    assert metrics["oracle_recall"] > 0.75
+    assert metrics["accuracy"] > 2 * metrics["baselines"]["random_proposal"]
+
+
+def test_the_bundled_model_on_real_photos(real_data, tmp_path, predictions):
+    from cite.grounding.evaluation import evaluate
+
+    grounder = cite.load()
+    dataset = DATASETS.build({"name": "flickr30k", "root": real_data / "flickr30k-tiny"})
+    metrics = evaluate(grounder.model, dataset, "test", tmp_path, Cache(), "float16", None)
+    assert metrics["accuracy"] > max(0.7, metrics["baselines"]["detector"])
+    for image, of_image in groupby(predictions(tmp_path), lambda row: row["image"]):
+        encoded = grounder.encode(dataset.root / f"flickr30k-images/{image}.jpg")
+        for caption, of_caption in groupby(of_image, lambda row: row["caption"]):
+            rows = list(of_caption)
+            for key, given in {"box": None, "box_with_caption": caption}.items():
+                hits = grounder.ground(encoded, [row["phrase"] for row in rows], given)
+                assert [hit.box for hit in hits] == [
+                    pytest.approx(row[key], abs=0.5) for row in rows
+                ]

@@ -1,0 +1,282 @@
+import json
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import cite
+from cite.datasets import DATASETS
+from cite.errors import CiteError
+from cite.grounding.evaluation import evaluate
+from cite.grounding.saved import load_model
+from cite.pipeline.cache import Cache
+from cite.storage import read_tensors
+from cite.training.module import GroundingModule
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def root(shapes_root, tmp_path):
+    return shutil.copytree(shapes_root, tmp_path / "data")
+
+
+def evaluate_saved(folder, root, out, split="test", name="flickr30k"):
+    dataset = DATASETS.build({"name": name, "root": root})
+    return evaluate(
+        load_model(folder / "model", CPU), dataset, split, out, Cache(), "float16", None
+    )
+
+
+def test_training_beats_chance_and_writes_its_files(trained, predictions):
+    metrics, folder = trained
+    assert metrics["accuracy"] > 3 * metrics["baselines"]["random_proposal"]
+    assert (metrics["split"], metrics["phrases"], metrics["train_phrases"]) == ("test", 40, 160)
+    assert json.loads((folder / "metrics.json").read_text()) == metrics
+    assert np.mean([row["iou"] >= 0.5 for row in predictions(folder)]) == metrics["accuracy"]
+    assert "val/accuracy" in next(folder.glob("logs/*/metrics.csv")).read_text()
+
+
+def test_the_saved_model_is_the_best_on_val(trained, shapes_root, tmp_path):
+    metrics, folder = trained
+    assert evaluate_saved(folder, shapes_root, tmp_path, "val")["accuracy"] == pytest.approx(
+        metrics["val_accuracy"]
+    )
+
+
+def test_evaluating_on_train_uses_no_annotated_box(trained, shapes_root, tmp_path, predictions):
+    evaluate_saved(trained[1], shapes_root, tmp_path, "train")
+    assert max(row["iou"] for row in predictions(tmp_path)) < 0.999
+
+
+@pytest.mark.parametrize("recipe", ["paper", "detector"])
+@pytest.mark.parametrize("assign", ["learned", "kmeans", "coarse", "random"])
+def test_each_assignment_trains_and_answers_a_new_phrase(
+    run, small, on_detector, shapes_root, assign, recipe
+):
+    _, folder = run(*small, *(on_detector if recipe == "detector" else ()), f"assign={assign}")
+    grounder = cite.load(folder)
+    assert grounder.model.config.network["K"] == (2 if assign == "coarse" else 4)
+    (hit,) = grounder.ground(shapes_root / "flickr30k-images/test0.jpg", "an unheard-of zebra")
+    assert 0 <= hit.score <= 1
+
+
+def test_a_seed_repeats_a_run(run, small, predictions):
+    first, second, other = (predictions(run(*small, f"seed={seed}")[1]) for seed in (1, 1, 2))
+    assert first == second != other
+
+
+def test_adam_then_sgd_from_the_best_weights(run, small, monkeypatch):
+    accuracies = [0.2, 0.5, 0.5003, 0.4, 0.6, 0.3, 0.3, 0.9]
+    seen = []
+
+    def scripted(self, queries, batch_index):
+        self.log("val/accuracy", accuracies[self.current_epoch], batch_size=1)
+        seen[-1]["after"] = self.network.classifier.weight.clone()
+
+    def record(self):
+        optimiser = self.trainer.optimizers[0]
+        seen.append(
+            {
+                "optimiser": (type(optimiser).__name__, optimiser.param_groups[0]["lr"]),
+                "before": self.network.classifier.weight.clone(),
+            }
+        )
+
+    monkeypatch.setattr(GroundingModule, "validation_step", scripted)
+    monkeypatch.setattr(GroundingModule, "on_train_epoch_start", record)
+    metrics, folder = run(*small, "optim.patience=2", "optim.lr=0.01", "trainer.max_epochs=20")
+    # The third epoch is the best so far, but gains too little to renew the patience.
+    assert [epoch["optimiser"] for epoch in seen] == [("Adam", 0.01)] * 4 + [("SGD", 0.001)] * 3
+    assert torch.equal(seen[4]["before"], seen[2]["after"])
+    assert (metrics["epochs"], metrics["best_epoch"]) == (7, 5)
+    assert torch.equal(
+        read_tensors(folder / "model/weights.safetensors")["classifier.weight"], seen[4]["after"]
+    )
+
+
+@pytest.mark.parametrize("recipe", ["paper", "detector"])
+def test_bfloat16_trains(run, small, on_detector, recipe):
+    extra = on_detector if recipe == "detector" else ()
+    metrics, _ = run(*small, *extra, "trainer.precision=bf16-mixed", "trainer.max_epochs=1")
+    assert metrics["epochs"] == 1 and metrics["recall_at"]["10"] > 0
+
+
+def test_tensorboard(run, small):
+    assert list(run(*small, "logger=tensorboard")[1].glob("tensorboard/*/events*"))
+
+
+def test_without_a_test_split_val_is_reported_as_val(run, small, root):
+    (root / "test.txt").unlink()
+    assert run(*small, f"dataset.root={root}")[0]["split"] == "val"
+
+
+def test_a_missing_photo_stops_the_run_before_extraction(run, small, root, tmp_path):
+    (root / "flickr30k-images/test3.jpg").unlink()
+    with pytest.raises(
+        CiteError, match=r"1 of the 10 test photos are missing.*test3\.jpg.*skip_missing"
+    ):
+        run(*small, f"dataset.root={root}", f"cache_dir={tmp_path / 'cache'}")
+    assert not (tmp_path / "cache/regions").exists()
+    metrics, _ = run(*small, f"dataset.root={root}", "dataset.skip_missing=true")
+    assert (metrics["skipped_images"], metrics["skipped_phrases"], metrics["phrases"]) == (1, 4, 36)
+
+
+def test_unreadable_photos_stop_the_run_or_count_as_misses(run, small, root, predictions):
+    for photo, kept in {"test3": 1500, "train3": 0}.items():
+        path = root / f"flickr30k-images/{photo}.jpg"
+        path.write_bytes(path.read_bytes()[:kept])
+        with pytest.raises(CiteError, match=rf"{photo}\.jpg cannot be read.*skip_unreadable"):
+            run(*small, f"dataset.root={root}")
+    metrics, folder = run(*small, f"dataset.root={root}", "dataset.skip_unreadable=true")
+    assert (metrics["phrases"], metrics["train_phrases"], metrics["unreadable_images"]) == (
+        40,
+        156,
+        ["test3"],
+    )
+    assert [row["iou"] for row in predictions(folder) if row["image"] == "test3"] == [0] * 4
+
+
+def test_a_scaled_copy_of_a_photo_works_and_another_shape_does_not(trained, root, tmp_path):
+    for path in root.glob("flickr30k-images/test*.jpg"):
+        Image.open(path).resize((480, 480), Image.Resampling.LANCZOS).save(path, quality=95)
+    assert evaluate_saved(trained[1], root, tmp_path)["oracle_recall"] > 0.9
+    Image.open(path).resize((480, 300)).save(path)
+    with pytest.raises(
+        CiteError, match="480 x 300, but its boxes were drawn on a photo of 160 x 160"
+    ):
+        evaluate_saved(trained[1], root, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("model.K=0", "model.K=0: Input should be greater"),
+        ("model.K=2.5", "model.K=2.5: Input should be a valid integer"),
+        ("model.M=big", "model.M=big"),
+        ("model.M=100000", "model.M=100000: Input should be less"),
+        ("dataset.root=nowhere", "nowhere does not exist. Set dataset.root"),
+        ("text=detector", "none can be replaced"),
+        ("recipe=detector regions=vgg16", "none can be replaced"),
+        ("model=ranker", "needs one"),
+        ("dataset=hdf5 regions=vgg16", "takes no other"),
+        ("proposals=files", "proposals"),
+        ("trainer.devices=2", "one device"),
+        ("+trainer.nonsense=1", "nonsense"),
+        ("init_from=no/such/folder", "does not exist"),
+    ],
+)
+def test_bad_settings_are_named(run, shapes_root, overrides, message):
+    with pytest.raises(CiteError, match=message):
+        run("dataset=flickr30k", f"dataset.root={shapes_root}", *overrides.split())
+
+
+def test_the_untrained_head_is_the_detector_and_a_candidate(run, small, on_detector):
+    metrics, _ = run(*small, *on_detector, "optim.lr=1e-30")
+    assert metrics["best_epoch"] == 0
+    assert (
+        metrics["accuracy"] == metrics["accuracy_with_caption"] == metrics["baselines"]["detector"]
+    )
+
+
+def test_the_head_learns_what_the_detector_lacks(trained_ranker):
+    metrics, _ = trained_ranker
+    assert metrics["accuracy"] > metrics["baselines"]["detector"] + 0.1
+
+
+def test_each_extension_can_be_switched(run, small, on_detector):
+    metrics, folder = run(
+        *small,
+        *on_detector,
+        "model.regression=false",
+        "model.joint=false",
+        "model.unions=0",
+        "model.distinct=1",
+        "model.layers=0",
+    )
+    assert "accuracy_with_caption" not in metrics
+    assert not [
+        name
+        for name in read_tensors(folder / "model/weights.safetensors")
+        if name.startswith(("joint", "regressor", "attention"))
+    ]
+
+
+def test_owlv2_by_name(run, small, on_detector, tiny_detectors):
+    metrics, _ = run(*small, *on_detector, f"detector.model={tiny_detectors['owlv2']}")
+    assert metrics["phrases"] == 40 and "Owlv2" in metrics["departures"][0]
+
+
+def test_the_detector_is_a_baseline_for_the_paper_recipe_too(
+    run, small, on_detector, trained_ranker
+):
+    metrics, _ = run(*small, "detector_baseline=true", *on_detector[1:3])
+    assert metrics["baselines"]["detector"] == trained_ranker[0]["baselines"]["detector"]
+
+
+def test_fine_tuning_starts_from_the_saved_model_and_records_it(run, small, on_detector, trained):
+    parent, folder = trained
+    metrics, child = run(*small, f"init_from={folder / 'model'}", "trainer.max_epochs=1")
+    assert metrics["val_accuracy"] >= parent["val_accuracy"]
+    origin = load_model(child, CPU).config.training["init_from"]
+    assert (
+        origin["weights"] == load_model(folder, CPU).weights_digest()
+        and origin["init_from"] is None
+    )
+    with pytest.raises(CiteError, match="no effect"):
+        run(*small, f"init_from={folder}", "model.K=2")
+    with pytest.raises(CiteError, match="recipe=paper"):
+        run(*small, "recipe=detector", f"init_from={folder}")
+
+
+def write_hdf5(root):
+    """The right box's features are those of its phrase, with noise."""
+    chance = np.random.default_rng(0)
+    phrases, codes = ["red+hat", "man", "unk"], np.eye(3, 7)
+    for split, count in {"train": 40, "val": 5, "test": 5}.items():
+        with h5py.File(root / f"{split}_imfeats.h5", "w") as file:
+            file["phrases"], file["phrase_features"] = np.array(phrases, "S"), codes
+            pairs = []
+            for photo in range(count):
+                rows = 4 + photo % 3
+                corners = np.array([[10 * n + 1, 1, 10 * n + 10, 10] for n in range(rows)])
+                order = chance.permutation(rows)
+                file[str(photo)] = np.column_stack(
+                    [np.eye(rows, 9)[order] + chance.normal(0, 0.05, (rows, 9)), corners]
+                )
+                for code, phrase in enumerate(phrases):
+                    pairs.append((str(photo), phrase, f"1_{code}"))
+                    file["_".join(pairs[-1])] = np.concatenate(
+                        [order == code, corners[order == code][0]]
+                    )
+            file["pairs"] = np.array(pairs, "S").T
+
+
+def test_the_authors_hdf5_files(run, tmp_path, predictions, shapes_root):
+    write_hdf5(tmp_path)
+    settings = [
+        "dataset=hdf5",
+        f"dataset.root={tmp_path}",
+        "model.M=8",
+        "optim.lr=0.01",
+        "optim.batch_size=15",
+    ]
+    metrics, folder = run(*settings)
+    assert metrics["accuracy"] > 0.9 and metrics["phrases"] == 15
+    first = predictions(folder)[0]
+    assert (
+        first["phrase"] == "red hat"
+        and first["target"][1::2] == [0, 10]
+        and first["box"] == first["target"]
+    )
+    with pytest.raises(CiteError, match="no encoders"):
+        cite.load(folder)
+    with pytest.raises(CiteError, match="include the right answers"):
+        evaluate_saved(folder, tmp_path, tmp_path / "out", "train", "hdf5")
+    with pytest.raises(CiteError, match="hdf5 only"):
+        evaluate_saved(folder, shapes_root, tmp_path / "out")
+    with pytest.raises(CiteError, match="have none"):
+        run(*settings, "assign=coarse")

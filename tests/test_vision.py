@@ -1,0 +1,182 @@
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image, ImageDraw
+from torch.nn import functional as F
+
+from cite.boxes import iou
+from cite.errors import CiteError
+from cite.features import PROPOSERS, REGION_ENCODERS
+from cite.features.backbones import HalvingMaxPool
+from cite.features.detector import Detector
+from cite.features.int8 import Int8Linear
+from cite.runtime import has_int8
+
+needs_int8 = pytest.mark.skipif(not has_int8(torch.device("cpu")), reason="needs an x86 CPU")
+OBJECTS = [[40.0, 60, 200, 220], [300, 120, 440, 330]]
+
+
+@pytest.fixture
+def photo():
+    picture = Image.new("RGB", (500, 375), "white")
+    ImageDraw.Draw(picture).ellipse(OBJECTS[0], "red")
+    ImageDraw.Draw(picture).rectangle(OBJECTS[1], "blue")
+    return picture
+
+
+def edge_boxes(photo, **settings):
+    return PROPOSERS.build({"name": "edge_boxes", **settings}).propose(photo, "").boxes
+
+
+def test_edge_boxes_find_objects(photo):
+    found = edge_boxes(photo, count=20)
+    assert len(found) <= 20
+    assert iou(torch.tensor(OBJECTS), found).amax(1).min() > 0.75
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 900), (200, 100)])
+def test_a_blank_photo_gets_itself_as_its_box(size):
+    assert edge_boxes(Image.new("RGB", size, "grey")).tolist() == [[0, 0, *size]]
+
+
+def test_a_structured_forest_supplies_the_edges(photo, tmp_path):
+    """One tree of one leaf, which sees no edge anywhere."""
+    options = {
+        "stride": 2,
+        "shrinkNumber": 2,
+        "patchSize": 32,
+        "patchInnerSize": 16,
+        "numberOfGradientOrientations": 4,
+        "gradientSmoothingRadius": 0,
+        "regFeatureSmoothingRadius": 2,
+        "ssFeatureSmoothingRadius": 8,
+        "gradientNormalizationRadius": 4,
+        "selfsimilarityGridSize": 5,
+        "numberOfTrees": 1,
+        "numberOfTreesToEvaluate": 1,
+    }
+    lists = {
+        "childs": "[0]",
+        "featureIds": "[0]",
+        "thresholds": "[0.]",
+        "edgeBoundaries": "[0, 0, 0]",
+        "edgeBins": "[0]",
+    }
+    lines = ["%YAML:1.0", "options:", *(f"   {key}: {value}" for key, value in options.items())]
+    (tmp_path / "forest.yml").write_text(
+        "\n".join([*lines, *(f"{key}:\n   - {row}" for key, row in lists.items())]) + "\n"
+    )
+    assert edge_boxes(photo, edge_model=tmp_path / "forest.yml").tolist() == [[0, 0, 500, 375]]
+    (tmp_path / "wrong.yml").write_text("not a model")
+    with pytest.raises(CiteError, match="structured-forest"):
+        edge_boxes(photo, edge_model=tmp_path / "wrong.yml")
+
+
+def test_proposal_files(photo, tmp_path):
+    def read(text, **settings):
+        (tmp_path / "7.txt").write_text(text, newline="")
+        return (
+            PROPOSERS.build({"name": "files", "folder": tmp_path, **settings})
+            .propose(photo, "7")
+            .boxes.tolist()
+        )
+
+    assert read("\ufeff  1.0e+01 0 2.0e+01 900\r\n\r\n1,2,3,4\r\n") == [
+        [10, 0, 20, 375],
+        [1, 2, 3, 4],
+    ]
+    assert read("1 1 5 5 0.9\n2 2 6 6 0.1", corners="inclusive1", count=1) == [[0, 0, 5, 5]]
+    for wrong in ("1 2 3", "5 5 1 1", "a b c d", "1 2 nan 4"):
+        with pytest.raises(CiteError, match=r"7\.txt"):
+            read(wrong)
+
+
+@pytest.fixture(scope="module")
+def vgg(tmp_path_factory):
+    torch.manual_seed(0)
+    model = timm.create_model("vgg11").eval()
+    path = tmp_path_factory.mktemp("vgg") / "own.pth"
+    torch.save(model.state_dict(), path)
+    return model, {"name": "timm", "model": "vgg11", "weights": path, "side": 224}
+
+
+def test_fc7_of_the_whole_photo_is_vggs_own(vgg, photo):
+    model, settings = vgg
+    square = photo.resize((224, 224))
+    encoder = REGION_ENCODERS.build(settings | {"precision": "float32"})
+    mean, deviation = (torch.tensor(model.pretrained_cfg[key]) for key in ("mean", "std"))
+    pixels = ((torch.tensor(np.array(square)) / 255 - mean) / deviation).permute(2, 0, 1)
+    with torch.no_grad():
+        wanted = F.normalize(
+            model.forward_head(model.forward_features(pixels[None]), pre_logits=True)
+        )
+    torch.testing.assert_close(
+        encoder.encode(square, torch.tensor([[0.0, 0, 224, 224]])), wanted, atol=1e-5, rtol=0
+    )
+
+
+@pytest.mark.parametrize("precision", [pytest.param("int8", marks=needs_int8), "bfloat16"])
+def test_fast_vgg_matches_float32(vgg, photo, precision):
+    boxes = torch.tensor([*OBJECTS, [499, 374, 500, 375]])
+    plain, fast = (
+        REGION_ENCODERS.build(vgg[1] | {"precision": p, "side": 80}) for p in ("float32", precision)
+    )
+    features = fast.encode(photo, boxes)
+    assert F.cosine_similarity(plain.encode(photo, boxes), features)[:2].min() > 0.995
+    assert plain.identity() != fast.identity()
+    if precision == "int8":  # a row owes nothing to the annotated boxes beside it
+        torch.testing.assert_close(fast.encode(photo, boxes[:1]), features[:1], atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["resnet10t", "test_vit"])
+def test_other_backbones_with_own_weights(photo, tmp_path, name):
+    torch.save(timm.create_model(name).state_dict(), tmp_path / "own.pth")
+    encoder = REGION_ENCODERS.build(
+        {"name": "timm", "model": name, "weights": tmp_path / "own.pth"}
+    )
+    first, second = encoder.encode(photo, torch.tensor(OBJECTS))
+    assert first.norm() == pytest.approx(1, abs=1e-3) and not torch.allclose(
+        first, second, atol=1e-3
+    )
+
+
+def test_halving_pool_on_odd_sizes():
+    inputs = torch.randn(1, 3, 7, 10)
+    assert torch.equal(HalvingMaxPool()(inputs), F.max_pool2d(inputs, 2))
+
+
+@needs_int8
+def test_int8_linear_layer():
+    linear, inputs = torch.nn.Linear(256, 64), torch.randn(2, 9, 256) + 1
+    inputs[0, 0] = 0
+    torch.testing.assert_close(Int8Linear(linear)(inputs), linear(inputs), atol=0.04, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["owlvit", "owlv2"])
+def test_detector_features_give_the_librarys_boxes_and_logits(tiny_detectors, photo, family):
+    import transformers
+
+    folder, phrases = tiny_detectors[family], ["a red ball", "box"]
+    detector = Detector(model=str(folder), precision="float32")
+    regions, texts = detector.propose(photo, ""), detector.encode_phrases(phrases)
+
+    model = transformers.AutoModelForZeroShotObjectDetection.from_pretrained(folder)
+    mean, deviation = detector.preprocessing
+    square = np.array(detector._square(photo, family == "owlv2"))
+    pixels = (torch.tensor(square).permute(2, 0, 1) / 255 - mean) / deviation
+    with torch.no_grad():
+        wanted = model(
+            pixel_values=pixels[None],
+            **detector.tokenizer(phrases, padding=True, return_tensors="pt"),
+        )
+    logits = regions.features.float() @ texts[:, : regions.features.shape[1]].T
+    torch.testing.assert_close(logits, wanted.logits[0], atol=0.02, rtol=0.01)
+    centre, span = wanted.pred_boxes[0].chunk(2, dim=1)
+    frame = torch.tensor([500, 500 if family == "owlv2" else 375] * 2)  # OWLv2 pads to a square
+    boxes = (
+        (torch.cat([centre - span / 2, centre + span / 2], dim=1) * frame)
+        .clamp_min(0)
+        .minimum(torch.tensor([500, 375] * 2))
+    )
+    torch.testing.assert_close(regions.boxes, boxes, atol=0.01, rtol=0)
