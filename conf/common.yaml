@@ -49,7 +49,7 @@ trainer:
   accelerator: auto
   devices: 1
   precision: auto  # 32-true or bf16-mixed
-  max_epochs: 100
+  max_epochs: null  # left to the schedule
   max_steps: -1
   limit_train_batches: null
   limit_val_batches: null

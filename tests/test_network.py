@@ -6,6 +6,7 @@ from reference import make_queries
 from cite.errors import CiteError
 from cite.model import ASSIGNMENTS, NETWORKS, Pairs, TrainingPhrases, similarity
 from cite.model.losses import concept_overlap, ranking_loss
+from cite.model.voting import vote
 
 PROPOSALS = [[(0, 0, 10, 10), (5, 5, 20, 24), (12, 0, 24, 9)], [(0, 0, 24, 24), (3, 3, 9, 9)]]
 TARGETS = [[(0, 0, 10, 10)]] * 5
@@ -187,3 +188,32 @@ def test_concept_overlap_is_one_for_copies_and_zero_for_orthogonal_concepts():
     rows = torch.randn(50, 1, 1)
     assert concept_overlap(rows * torch.ones(3, 3)).item() == pytest.approx(1)
     assert concept_overlap(rows * torch.eye(3)).item() == pytest.approx(0)
+
+
+def test_two_agreeing_boxes_outvote_a_likelier_lone_one():
+    boxes = torch.tensor([[[0.0, 0, 10, 10], [50, 50, 60, 60], [50, 50, 60, 61]]])
+    moved, scores = vote(boxes, torch.tensor([[0.4, 0.31, 0.29]]).log())
+    first, second, _ = scores[0].argsort(descending=True).tolist()
+    assert moved[0, first].tolist() == pytest.approx([50, 50, 60, 60.5], abs=0.1)
+    assert moved[0, second].tolist() == [0, 0, 10, 10]  # and not the winner's twin
+
+
+def test_a_caption_affects_only_its_own_phrases():
+    network = (
+        NETWORKS.build({"name": "ranker", "M": 4, "voting": False})
+        .build(6, 9, ASSIGNMENTS.build({"name": "learned"}))
+        .eval()
+    )
+    torch.nn.init.normal_(network.joint.score.weight)
+    queries = make_queries([PROPOSALS[0]], TARGETS[:4], [0] * 4, phrase_size=9)
+    queries.captions = ["thing0 on thing1", "thing0 on thing1", "thing2 alone", "no such words"]
+    alone, joint = (
+        network.answer(queries, with_captions).logits for with_captions in (False, True)
+    )
+    assert not torch.allclose(alone[0], joint[0]) and torch.equal(alone[3], joint[3])
+
+    queries.phrases[1] *= -1
+    queries.targets = queries.parts = queries.targets + 5  # answers never depend on these
+    changed = network.answer(queries, with_captions=True).logits
+    assert not torch.allclose(changed[0], joint[0])
+    torch.testing.assert_close(changed[2:], joint[2:])

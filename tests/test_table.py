@@ -82,7 +82,7 @@ def test_whatever_a_csv_writer_wrote_comes_back(tmp_path_factory, phrase, box, d
         ("a.jpg,cat,1,2,30,,test", "line 2: a box needs four numbers"),
         ("\na.jpg,cat,1,2,thirty,40,test", "line 3: 'thirty' is not a number"),
         ("a.jpg,cat,50,2,30,40,test", "line 2: read as xyxy.*no area"),
-        ('a.jpg,cat,1,2,"1,234",40,test', "could mean 1234 or 1.234"),
+        ('a.jpg,cat,1,2,"1,234",40,test', "could mean 1234 or a fraction"),
         ("a.jpg,a cat, black,1,2,30,40,test", "line 2: 8 cells under 7 headings"),
         ('a.jpg,"a cat,1,2,30,40,test\nb.jpg,dog,1,2,30,40,test', "line 2: a quotation mark"),
         ("a.jpg,,1,2,30,40,test", "line 2: the phrase is empty"),
@@ -96,6 +96,15 @@ def test_whatever_a_csv_writer_wrote_comes_back(tmp_path_factory, phrase, box, d
 def test_faults_name_the_line_and_the_cause(tmp_path, rows, message):
     with pytest.raises(CiteError, match=message):
         parse(tmp_path, HEADER + rows)
+
+
+def test_with_semicolons_a_comma_is_decimal_and_a_point_may_group(tmp_path):
+    header = HEADER.replace(",", ";")
+    assert parse(tmp_path, header + "a.jpg;cat;1,125;2;30;40;test")[0][2][0][1] == [
+        (1.125, 2, 30, 40)
+    ]
+    with pytest.raises(CiteError, match="could mean 1125"):
+        parse(tmp_path, header + "a.jpg;cat;1.125;2;3000;40;test")
 
 
 def test_two_sets_of_box_columns_are_not_guessed_between(tmp_path):

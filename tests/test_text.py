@@ -80,7 +80,7 @@ def test_a_gensim_name_is_downloaded_and_not_needed_afterwards(vectors, tmp_path
     )
     encoder = fitted(vectors="word2vec-google-news-300")
     path.unlink()
-    assert encoder.encode_phrases(["zebra"]).any()
+    assert encoder.encode_phrases(["zebra"]).any() and encoder.identity()
     assert not any("word vectors" in line for line in encoder.departures())
 
 

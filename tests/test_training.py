@@ -174,9 +174,13 @@ def test_bad_settings_are_named(run, shapes_root, overrides, message):
         run("dataset=flickr30k", f"dataset.root={shapes_root}", *overrides.split())
 
 
-def test_the_untrained_head_is_the_detector_and_a_candidate(run, small, on_detector):
-    metrics, _ = run(*small, *on_detector, "optim.lr=1e-30")
-    assert metrics["best_epoch"] == 0
+def test_the_untrained_head_is_the_detector_and_a_candidate(run, small, on_detector, monkeypatch):
+    def ever_worse(self, queries, batch_index):
+        self.log("val/accuracy", 1 / (1 + self.global_step), batch_size=1)
+
+    monkeypatch.setattr(GroundingModule, "validation_step", ever_worse)
+    metrics, _ = run(*small, *on_detector)
+    assert (metrics["epochs"], metrics["best_epoch"]) == (2, 0) and metrics["accuracy"] > 0
     assert (
         metrics["accuracy"] == metrics["accuracy_with_caption"] == metrics["baselines"]["detector"]
     )
@@ -280,3 +284,20 @@ def test_the_authors_hdf5_files(run, tmp_path, predictions, shapes_root):
         evaluate_saved(folder, shapes_root, tmp_path / "out")
     with pytest.raises(CiteError, match="have none"):
         run(*settings, "assign=coarse")
+
+
+def test_the_moving_average_is_what_is_validated_and_saved(run, small, monkeypatch):
+    steps, update = [], GroundingModule.on_train_batch_end
+
+    def record(self, *arguments):
+        update(self, *arguments)
+        steps.append(self.network.classifier.weight.detach().clone())
+
+    monkeypatch.setattr(GroundingModule, "on_train_batch_end", record)
+    _, folder = run(*small, "optim.average=0.2", "optim.batch_size=8", "trainer.max_epochs=1")
+    wanted = steps[0]
+    for number, weight in enumerate(steps, start=1):
+        wanted = wanted + (weight - wanted) / min(max(1, number / 4), 0.2 * 20)
+    saved = read_tensors(folder / "model/weights.safetensors")["classifier.weight"]
+    torch.testing.assert_close(saved, wanted)
+    assert not torch.allclose(saved, steps[-1])

@@ -225,7 +225,7 @@ class Table(Dataset):
                     f"{name} has the {role} {here!r} here, but {first!r} on line {photo.line}"
                 )
 
-        box = box_columns and box_columns.read(row.cells)
+        box = box_columns and box_columns.read(row.cells, row.semicolons)
         text = " ".join(cells["phrase"].split())
         mention = photo.mentions.setdefault(
             (normalise(text), " ".join(cells["caption"].split())), Mention(text, row.line)

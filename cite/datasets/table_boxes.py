@@ -32,14 +32,15 @@ COLUMNS: dict[BoxFormat, list[tuple[str, ...]]] = {
 }
 PREFIXES = ("", "box", "bbox")
 NOTHING = ("", "nan", "na", "n/a", "null", "none", "-", "[]")
-THOUSANDS = re.compile(r"-?[1-9]\d{0,1},\d{3}")
+# A mark that could group thousands. Tables with semicolons come from where a comma is decimal.
+AMBIGUOUS = {False: re.compile(r"-?[1-9]\d?,\d{3}"), True: re.compile(r"-?[1-9]\.\d{3}")}
 
 
 class BoxColumns(NamedTuple):
     keys: tuple[str, ...]  # four columns, or one that holds four numbers
     format: BoxFormat
 
-    def read(self, cells: Mapping[str, Any]) -> Box | None:
+    def read(self, cells: Mapping[str, Any], semicolons: bool) -> Box | None:
         """None for a row without a box. Raises ValueError with the cause."""
         values = [cells.get(key) for key in self.keys]
         if all(map(_is_nothing, values)):
@@ -48,7 +49,7 @@ class BoxColumns(NamedTuple):
             values = _split_cell(values[0])
         if len(values) != 4 or any(map(_is_nothing, values)):
             raise ValueError("a box needs four numbers, or none if the phrase is absent")
-        a, b, c, d = map(_number, values)
+        a, b, c, d = (_number(value, semicolons) for value in values)
         if self.format == "xyxy":
             box = a, b, c, d
         else:
@@ -104,13 +105,11 @@ def _split_cell(cell: Any) -> list[Any]:
     return by_comma if len(by_comma) == 4 and ";" not in inner else inner.replace(";", " ").split()
 
 
-def _number(value: Any) -> float:
+def _number(value: Any, semicolons: bool) -> float:
     text = str(value).strip().replace("\u2212", "-")
-    if THOUSANDS.fullmatch(text):
-        raise ValueError(
-            f"{text} could mean {text.replace(',', '')} or {text.replace(',', '.')}. "
-            "Write one of those"
-        )
+    if AMBIGUOUS[semicolons].fullmatch(text):
+        whole = re.sub("[.,]", "", text)
+        raise ValueError(f"{text} could mean {whole} or a fraction. Write {whole} or {text}0")
     try:
         number = float(text.replace(",", "."))
     except ValueError:

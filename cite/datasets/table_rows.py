@@ -19,6 +19,7 @@ HEADER_WITHIN = 50  # rows; those above the header are titles
 class Row(NamedTuple):
     line: int
     cells: dict[str, Any]  # by `column_key`
+    semicolons: bool = False  # between the cells
 
 
 def column_key(name: str) -> str:
@@ -77,7 +78,9 @@ def _csv_rows(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> 
             if (
                 any(cells) and [column_key(cell) for cell in cells[:width]] != keys[:width]
             ):  # not a repeated header
-                yield Row(line, dict(zip(keys, cells + [""] * len(keys), strict=False)))
+                yield Row(
+                    line, dict(zip(keys, cells + [""] * len(keys), strict=False)), delimiter == ";"
+                )
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise CiteError(f"{path}, line {line}: {error}. Is a quotation mark left open?") from error

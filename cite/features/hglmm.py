@@ -70,7 +70,8 @@ class Hglmm(TextEncoder):
         return super().saved_settings() | {"revision": revision}
 
     def identity(self) -> dict[str, Any]:
-        if self.vectors in ("hub", "captions"):
+        # Once fitted, the state holds the vectors, and their file is no longer needed.
+        if self._state or self.vectors in ("hub", "captions"):
             return super().identity()
         path = word_vectors.locate(self.vectors)
         return super().identity() | {"vectors": digest_of_given_file(path, "text.vectors")}

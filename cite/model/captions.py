@@ -1,19 +1,22 @@
 """Joint prediction: a caption's phrases adjust each other's scores."""
 
+import zlib
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from cite.boxes import area
-from cite.model.layers import HashedWords, mlp, silent
+from cite.model.layers import mlp, silent
 from cite.model.records import Queries
 from cite.model.shortlist import overlaps, sides
 from cite.words import locate_phrases, split_words
 
 NEIGHBOURS = 3  # words on each side of a phrase
 WORD_SIZE = 24
+WORD_GAIN = 5.0  # a word is in few batches, so its embedding takes larger steps
 PLACES = 5  # a phrase's place in its caption, and the distance between two, are capped at this
 REACH = 8  # phrases further apart than this do not hear of each other
 ROUNDS = 2
@@ -69,6 +72,22 @@ def pair_cues(own: Tensor, other: Tensor) -> Tensor:
     sizes = ((area(first) + 1e-4) / (area(second) + 1e-4)).log()[..., None] / 4
     cues = [shared, shared.square()[..., 1:], shift, 2 * centres.abs(), (8 * gaps).tanh(), sizes]
     return 2 * torch.cat(cues, dim=3)
+
+
+class HashedWords(nn.Module):
+    """Word embeddings without a vocabulary, so that any word of any data set has one."""
+
+    def __init__(self, buckets: int, size: int) -> None:
+        super().__init__()
+        self.table = nn.Embedding(buckets, size, padding_idx=0)
+        nn.init.zeros_(self.table.weight)
+
+    def forward(self, rows: Sequence[Sequence[str]], length: int) -> Tensor:
+        """The first `length` words of each row -> (rows, length, size)."""
+        buckets = self.table.num_embeddings - 1
+        ids = [[zlib.crc32(word.encode()) % buckets + 1 for word in row[:length]] for row in rows]
+        padded = torch.tensor([row + [0] * (length - len(row)) for row in ids])
+        return WORD_GAIN * self.table(padded.to(self.table.weight.device))
 
 
 class JointScorer(nn.Module):

@@ -1,13 +1,8 @@
 """The layers that the networks are made of."""
 
-import zlib
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-
-WORD_GAIN = 5.0  # a word is in few batches, so its embedding takes larger steps
 
 
 class Block(nn.Module):
@@ -75,22 +70,6 @@ class BoxAttention(nn.Module):
         weights = (query @ key.mT * query.shape[-1] ** -0.5 + bias).softmax(3)
         tokens = tokens + self.merge((weights @ value).transpose(1, 2).flatten(2))
         return tokens + self.mix(tokens)
-
-
-class HashedWords(nn.Module):
-    """Word embeddings without a vocabulary, so that any word of any data set has one."""
-
-    def __init__(self, buckets: int, size: int) -> None:
-        super().__init__()
-        self.table = nn.Embedding(buckets, size, padding_idx=0)
-        nn.init.zeros_(self.table.weight)  # a word that training never saw adds nothing
-
-    def forward(self, rows: Sequence[Sequence[str]], length: int) -> Tensor:
-        """The first `length` words of each row -> (rows, length, size)."""
-        buckets = self.table.num_embeddings - 1
-        ids = [[zlib.crc32(word.encode()) % buckets + 1 for word in row[:length]] for row in rows]
-        padded = torch.tensor([row + [0] * (length - len(row)) for row in ids])
-        return WORD_GAIN * self.table(padded.to(self.table.weight.device))
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:

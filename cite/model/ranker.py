@@ -7,19 +7,19 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cite.boxes import HIT_IOU, area, iou
+from cite.boxes import area, iou
 from cite.model.assignments import Assignment
 from cite.model.base import NETWORKS, Architecture, Network
 from cite.model.captions import JointScorer, find_mentions
-from cite.model.layers import Block, BoxAttention, ConceptEmbeddings, HashedWords, mlp, silent
+from cite.model.layers import Block, BoxAttention, ConceptEmbeddings, mlp, silent
 from cite.model.losses import box_loss, concept_l1, concept_overlap, logistic_loss, ranking_loss
 from cite.model.records import Answers, Queries
 from cite.model.shortlist import CUES, build_shortlist, geometry, sides
-from cite.words import split_words, stems
+from cite.model.voting import vote
+from cite.words import stems
 
 JOINT_CANDIDATES = 10
 REGRESSED_IOU = 0.3  # a candidate this near its target learns to move onto it
-PHRASE_WORDS = 12
 
 
 @NETWORKS.register("ranker")
@@ -82,7 +82,6 @@ class RankerNetwork(Network):
             self.dropout,
             nn.Linear(2 * hidden, hidden),
         )
-        self.words = HashedWords(4096, hidden)
         self.retune = silent(hidden, hidden)
         self.presence = nn.Sequential(
             nn.Linear(2 * hidden + 4, hidden), nn.ReLU(), silent(hidden, 1)
@@ -107,9 +106,8 @@ class RankerNetwork(Network):
         size = features.shape[2]
         regions = self.region_branch(F.layer_norm(features, (size,)).flatten(0, 1))
         regions = regions.unflatten(0, boxes.shape[:2]) + self.placement(geometry(boxes))
-        words = self.words([split_words(text)[::-1] for text in queries.texts], PHRASE_WORDS)
         text = F.layer_norm(queries.phrases[:, size:].float(), (queries.phrases.shape[1] - size,))
-        return Embedded(regions, boxes, self.phrase_branch(text) + self.dropout(words.sum(1)))
+        return Embedded(regions, boxes, self.phrase_branch(text))
 
     def detect(
         self, queries: Queries, embedded: Embedded, photo_of: Tensor, phrase_of: Tensor
@@ -165,6 +163,7 @@ class RankerNetwork(Network):
         boxes = shortlist.boxes
         if self.regressor:
             boxes = (boxes + 0.49 * self.regressor(fused).float().tanh() * sides(boxes)).clamp(0, 1)
+            boxes = torch.cat([boxes[..., :2], boxes[..., 2:].maximum(boxes[..., :2])], dim=2)
         logits = shortlist.logits + 3 * self.classifier(fused)[..., 0].float()
         return Ranking(shortlist.boxes, boxes, logits, tokens, concepts, concept_logits)
 
@@ -243,9 +242,10 @@ class RankerNetwork(Network):
             if with_captions
             else ranking.logits[pair_of]
         )
+        # An untrained head has no probabilities to vote with, and must answer as the detector.
         if self.settings.voting and self.classifier.weight.any():
-            agree = torch.sigmoid((iou(boxes, boxes) - HIT_IOU - 0.05) / 0.1)
-            logits = ((agree * logits.softmax(1)[:, None]).sum(2) + 1e-9).log() + 0.02 * logits
+            with torch.autocast(boxes.device.type, enabled=False):
+                boxes, logits = vote(boxes, logits)
         logits = logits - logits.amax(1, keepdim=True) + detections.presence[pair_of, None]
         return Answers(boxes * _frames(queries), logits)
 

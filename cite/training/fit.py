@@ -56,6 +56,8 @@ def fit(
     on_detector = experiment.architecture.needs_detector
     sampling = None if on_detector else experiment.sampling
     data = GroundingData(train, val, sampling, experiment.optimisation.batch_size, experiment.seed)
+    if experiment.trainer.get("max_epochs") is None:
+        trainer.fit_loop.max_epochs = experiment.optimisation.epochs_for(len(data.plans))
     module = GroundingModule(network.train(), experiment.optimisation)
     with redirect_stdout(sys.stderr):
         if on_detector or experiment.init_from:  # the starting point already answers well

@@ -1,5 +1,6 @@
 """Everything that decides a training run, as plain validated values."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -15,6 +16,9 @@ from cite.registry import Settings
 from cite.runtime import Precision
 
 LoggerName = Literal["csv", "tensorboard", "wandb"]
+
+COSINE_EPOCHS, MOST_COSINE_EPOCHS = 5, 50
+COSINE_STEPS = 120  # at least
 
 
 class Sampling(Settings):
@@ -41,6 +45,12 @@ class Optimisation(Settings):
     average: float = Field(default=0.0, ge=0)
     patience: PositiveInt = 5
     min_gain: float = Field(default=0.0005, ge=0)
+
+    def epochs_for(self, batches: int) -> int:
+        """The limit on epochs where the user gives none. A small data set needs more of them."""
+        if self.schedule == "paper":
+            return -1  # it stops by itself
+        return min(max(COSINE_EPOCHS, math.ceil(COSINE_STEPS / batches)), MOST_COSINE_EPOCHS)
 
 
 @dataclass

@@ -9,5 +9,5 @@ layers: 2  # of attention among the candidates
 regression: true  # correct the boxes, from the concept embeddings
 joint: true  # predict a caption's phrases together
 distinct: 0.0  # the weight of the term that keeps concepts apart
-spread: 0.5
-voting: true
+spread: 0.5  # of the ranking loss: 0 rewards any hit, 1 shares the reward among all hits
+voting: true  # average and rescore overlapping candidates

@@ -12,5 +12,4 @@ optim:
   batch_size: 200
 trainer:
   precision: 32-true  # the head is small and mostly geometry, which bfloat16 would blur
-  max_epochs: 4
   gradient_clip_val: 2.0
