@@ -11,10 +11,8 @@ def dense_logits(network, queries):
     """The logits of every (phrase, proposal) pair in order, and the concept logits."""
     photos = [queries.photos[photo] for photo in queries.photo_of.tolist()]
     counts = torch.tensor([len(photo.boxes) for photo in photos])
-    regions = network.embed_regions(
-        torch.cat([photo.features for photo in photos]),
-        torch.cat([photo.unit_boxes for photo in photos]),
-    )
+    inputs = [network.region_inputs(photo.features, photo.unit_boxes) for photo in photos]
+    regions = network.region_branch(torch.cat(inputs))
     features = queries.phrases[queries.phrase_of].float()
     weights, concept_logits = network.assigner(
         features, [queries.texts[row] for row in queries.phrase_of]

@@ -7,7 +7,7 @@ from os import PathLike
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms
 
 from cite.boxes import Size
 from cite.errors import PhotoError, reason
@@ -21,6 +21,15 @@ SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".heic", ".heif", ".avif"}
     | {".bmp", ".gif", ".jp2", ".ppm", ".pgm"}
 )
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height
 
 pillow_heif.register_heif_opener()
@@ -33,7 +42,10 @@ def read_photo(photo: PhotoLike) -> Image.Image:
     if isinstance(photo, np.ndarray):
         photo = _from_array(photo)
     with _opened(photo) as image:
-        return _to_rgb(ImageOps.exif_transpose(image))
+        image.load()  # which already turns a TIFF
+        # Not `ImageOps.exif_transpose`: it writes the EXIF back, and fails on some cameras' tags.
+        turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return _to_rgb(image if turn is None else image.transpose(turn))
 
 
 def photo_size(path: str | PathLike[str]) -> Size:

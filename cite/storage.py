@@ -69,6 +69,8 @@ def write_tensors(path: Path, tensors: Tensors) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with replacing(path) as partial:
         save_file(tensors, partial, {"checksum": tensors_digest(tensors)})
+        # safetensors makes files private; colleagues who can read the folder should read these.
+        partial.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def read_tensors(path: Path, verify: bool = True) -> Tensors:

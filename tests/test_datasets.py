@@ -201,3 +201,13 @@ def test_a_seeded_split_ignores_order_and_fills_every_split(groups, seed):
     splits = hold_out(sorted(groups), shares, seed)
     assert splits == hold_out(sorted(groups, reverse=True) * 2, shares, seed)
     assert splits.keys() == groups and set(splits.values()) == {"train", "val", "test"}
+
+
+@given(st.integers(3, 300), st.integers(1, 50), st.integers(0, 9))
+def test_added_photos_never_move_a_trained_on_photo_into_test(count, added, seed):
+    before, after = (
+        hold_out(map(str, range(n)), {"test": 0.1, "val": 0.1}, seed)
+        for n in (count, count + added)
+    )
+    assert not [group for group in before if (before[group], after[group]) == ("train", "test")]
+    assert abs(list(after.values()).count("test") - 0.1 * len(after)) < 2 + 1.2 * len(after) ** 0.5

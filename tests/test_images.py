@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageOps
@@ -123,3 +125,13 @@ def test_an_absurd_size_is_refused_from_the_header(tmp_path, side):
     (tmp_path / "huge.ppm").write_bytes(f"P6 {side} {side} 255 ".encode() + bytes(100))
     with pytest.raises(PhotoError, match="more than 250,000,000 pixels"):
         read_photo(tmp_path / "huge.ppm")
+
+
+def test_a_camera_tag_of_the_wrong_type_does_no_harm(clean, tmp_path):
+    orientation, resolution_as_text = (
+        struct.pack("<HHII", 0x0112, 3, 1, 6),
+        struct.pack("<HHI4s", 0x011A, 2, 3, b"72"),
+    )
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    clean.transpose(UNDO[6]).save(tmp_path / "photo.png", exif=exif)
+    assert distance(read_photo(tmp_path / "photo.png"), clean) == 0

@@ -217,3 +217,14 @@ def test_a_caption_affects_only_its_own_phrases():
     changed = network.answer(queries, with_captions=True).logits
     assert not torch.allclose(changed[0], joint[0])
     torch.testing.assert_close(changed[2:], joint[2:])
+
+
+def test_square_root_and_spatial_gain():
+    features = torch.tensor([[9.0, -16, 0, 0, 0, 0], [0] * 6])
+    inputs = build(square_root=True, spatial_gain=2).region_inputs(
+        features, torch.tensor([[0, 0, 0.5, 1]] * 2)
+    )
+    torch.testing.assert_close(
+        inputs, torch.tensor([[0.6, -0.8, 0, 0, 0, 0, 0, 0, 1, 2, 1], [0] * 8 + [1, 2, 1]])
+    )
+    assert features[0, 0] == 9

@@ -49,6 +49,8 @@ def experiment_from(values: dict[str, Any], typed: Sequence[str] = ()) -> Experi
             ("model", "assign", *GROUPS),
             "init_from keeps the saved model's network and features",
         )
+    if options.init_from and architecture.needs_detector:
+        _refuse(typed, ("detector",), "init_from keeps the saved model's detector")
     if architecture.needs_detector:
         _refuse(typed, ("sampling",), "recipe=detector ranks a shortlist and samples no pairs")
     trainer = options.trainer.model_extra or {}

@@ -1,5 +1,6 @@
 """Seeded splits, for data whose files give none."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping
 
 from cite.errors import CiteError
@@ -13,17 +14,21 @@ SPLIT_WORDS = {
 
 
 def hold_out(groups: Iterable[str], shares: Mapping[str, float], seed: int) -> dict[str, str]:
-    """Give each named split its share of the groups (at least one), and train the rest.
+    """Give each named split about its share of the groups (at least one), and train the rest.
 
-    Groups are ordered by a hash, so the order of the rows does not matter, and adding a few
-    photos moves only a few between splits.
+    A group's own hash decides, so a photo that was trained on stays in train as rows are added.
     """
-    order = sorted(set(groups), key=lambda group: digest(seed, group))
-    counts = {split: max(1, round(share * len(order))) for split, share in shares.items() if share}
-    if counts and sum(counts.values()) >= len(order):
+    shares = {split: share for split, share in shares.items() if share}
+    draws = {group: int(digest(seed, group), 16) / 2**128 for group in groups}
+    if len(draws) <= len(shares):
         raise CiteError(
-            f"{len(order)} photos or groups are too few to split "
-            f"into train, {' and '.join(counts)}."
+            f"{len(draws)} photos or groups are too few for train, {' and '.join(shares)}."
         )
-    names = [split for split, count in counts.items() for _ in range(count)]
-    return dict(zip(order, names + ["train"] * (len(order) - len(names)), strict=True))
+    waiting = deque(sorted(draws, key=draws.__getitem__))
+    splits, limit = {}, 0.0
+    for later, (split, share) in zip(range(len(shares), 0, -1), shares.items(), strict=True):
+        limit += share
+        splits[waiting.popleft()] = split
+        while len(waiting) > later and draws[waiting[0]] < limit:
+            splits[waiting.popleft()] = split
+    return splits | dict.fromkeys(waiting, "train")

@@ -67,13 +67,11 @@ def _csv_rows(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> 
             if start + reader.line_num > line and any(
                 cell.count(delimiter) >= width - 1 and "\n" in cell for cell in raw
             ):
+                raise CiteError(f"{path}, line {line}: a quotation mark is left open.")
+            if len(cells) > len(keys) and any(cells[width:]):
                 raise CiteError(
-                    f"{path}, line {line}: a quotation mark opens here and is not closed."
-                )
-            if any(cells[width:]) and (any(cells[len(keys) :]) or len(cells) > len(keys)):
-                raise CiteError(
-                    f"{path}, line {line}: {len(cells)} cells under {width} headings. Put quotation "
-                    f"marks around any phrase or number that contains {delimiter!r}."
+                    f"{path}, line {line}: {len(cells)} cells under {width} headings. "
+                    f"Put quotation marks around any phrase or number that contains {delimiter!r}."
                 )
             if (
                 any(cells) and [column_key(cell) for cell in cells[:width]] != keys[:width]

@@ -9,6 +9,7 @@ import torch
 from cite.datasets import Dataset
 from cite.features import Encoders
 from cite.model import Answers, Queries
+from cite.model.shortlist import dot_with_regions
 from cite.pipeline.batches import FeatureSplit
 from cite.pipeline.cache import Cache, Storage
 from cite.pipeline.photos import Photos
@@ -16,11 +17,11 @@ from cite.pipeline.splits import join_features
 
 
 def detector_answers(queries: Queries) -> Answers:
-    """For queries whose features come from a detector."""
+    """For queries whose features come from a detector; `Detector` explains their layout."""
     boxes = torch.stack([photo.boxes for photo in queries.photos])
-    return Answers(
-        boxes[queries.photo_of], queries.detector_logits(queries.photo_of, queries.phrase_of)
-    )
+    features = torch.stack([photo.features for photo in queries.photos]).float()
+    keys = queries.phrases[queries.phrase_of, : features.shape[2]].float()
+    return Answers(boxes[queries.photo_of], dot_with_regions(keys, features, queries.photo_of))
 
 
 def detector_split(

@@ -83,6 +83,7 @@ def evaluate(
         "skipped_images": photos.skipped_images,
         "skipped_phrases": photos.skipped_phrases,
         "unreadable_images": [sample.id for sample in photos.unreadable],
+        "faulty_boxes": dict(photos.faulty_boxes),
         "annotation_notes": index.notes,
         "departures": model.config.training.get("departures", []),
         **(extra or {}),

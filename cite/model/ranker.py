@@ -14,7 +14,7 @@ from cite.model.captions import JointScorer, find_mentions
 from cite.model.layers import Block, BoxAttention, ConceptEmbeddings, mlp, silent
 from cite.model.losses import box_loss, concept_l1, concept_overlap, logistic_loss, ranking_loss
 from cite.model.records import Answers, Queries
-from cite.model.shortlist import CUES, build_shortlist, geometry, sides
+from cite.model.shortlist import CUES, build_shortlist, dot_with_regions, geometry, sides
 from cite.model.voting import vote
 from cite.words import stems
 
@@ -41,6 +41,8 @@ class Ranker(Architecture):
 
 
 class Embedded(NamedTuple):
+    features: Tensor  # (photos, R, D): the detector's, divided by
+    scales: Tensor  # (photos, R)
     regions: Tensor  # (photos, R, H)
     boxes: Tensor  # (photos, R, 4) in [0, 1]
     phrases: Tensor  # (distinct phrases, H)
@@ -101,29 +103,29 @@ class RankerNetwork(Network):
         return self.joint is not None
 
     def embed(self, queries: Queries) -> Embedded:
-        features = torch.stack([photo.features.float() for photo in queries.photos])
         boxes = torch.stack([photo.unit_boxes for photo in queries.photos])
-        size = features.shape[2]
-        regions = self.region_branch(F.layer_norm(features, (size,)).flatten(0, 1))
+        size = queries.photos[0].features.shape[1]
+        # In place: this is by far the largest array of a step.
+        features = boxes.new_empty(*boxes.shape[:2], size)
+        for rows, photo in zip(features, queries.photos, strict=True):
+            rows.copy_(photo.features)
+        scales = features.norm(dim=2).clamp_min(1e-6) * size**-0.5
+        regions = self.region_branch(features.div_(scales[..., None]).flatten(0, 1))
         regions = regions.unflatten(0, boxes.shape[:2]) + self.placement(geometry(boxes))
         text = F.layer_norm(queries.phrases[:, size:].float(), (queries.phrases.shape[1] - size,))
-        return Embedded(regions, boxes, self.phrase_branch(text))
+        return Embedded(features, scales, regions, boxes, self.phrase_branch(text))
 
     def detect(
         self, queries: Queries, embedded: Embedded, photo_of: Tensor, phrase_of: Tensor
     ) -> Detections:
         with torch.autocast(photo_of.device.type, enabled=False):
-            detected = queries.detector_logits(photo_of, phrase_of)
+            keys = queries.phrases[phrase_of, : embedded.features.shape[2]].float()
+            detected = (
+                dot_with_regions(keys, embedded.features, photo_of) * embedded.scales[photo_of]
+            )
         phrases = embedded.phrases[phrase_of]
-        keys = (self.retune(phrases) * phrases.shape[1] ** -0.5).split(
-            photo_of.bincount(minlength=len(queries.photos)).tolist()
-        )
-        logits = detected + torch.cat(
-            [
-                rows @ regions.T
-                for rows, regions in zip(keys, embedded.regions.unbind(), strict=True)
-            ]
-        )
+        tuned_keys = self.retune(phrases) * phrases.shape[1] ** -0.5
+        logits = detected + dot_with_regions(tuned_keys, embedded.regions, photo_of)
 
         peak, best = logits.max(1)
         seen = _rows(embedded.regions, photo_of, best[:, None])[:, 0]

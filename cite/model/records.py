@@ -47,13 +47,6 @@ class Queries(_Movable):
         )
         return pairs // len(self.texts), pairs % len(self.texts), pair_of
 
-    def detector_logits(self, photo_of: Tensor, phrase_of: Tensor) -> Tensor:
-        """The detector's own logits (pairs, boxes), for pairs in photo order; see `Detector`."""
-        keys = self.phrases[phrase_of, : self.photos[0].features.shape[1]].float()
-        asked = keys.split(photo_of.bincount(minlength=len(self.photos)).tolist())
-        pairs = zip(asked, self.photos, strict=True)
-        return torch.cat([rows @ photo.features.float().T for rows, photo in pairs])
-
 
 @dataclass
 class Pairs(_Movable):

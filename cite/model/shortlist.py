@@ -18,6 +18,12 @@ class Shortlist(NamedTuple):
     relations: Tensor  # (Q, C, C, 3)
 
 
+def dot_with_regions(keys: Tensor, regions: Tensor, photo_of: Tensor) -> Tensor:
+    """Keys in photo order (N, D), each with its own photo's regions (photos, R, D) -> (N, R)."""
+    asked = keys.split(photo_of.bincount(minlength=len(regions)).tolist())
+    return torch.cat([rows @ own.T for rows, own in zip(asked, regions.unbind(), strict=True)])
+
+
 def overlaps(first: Tensor, second: Tensor) -> Tensor:
     """(..., N, M, 3): IoU, how much of the first is in the second, and the reverse."""
     shared = intersection(first, second)

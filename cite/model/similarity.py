@@ -64,12 +64,13 @@ class SimilarityNetwork(Network):
         self.classifier = nn.Linear(settings.M, 1)
         self.assigner = assignment.build(settings.K, phrase_size, hidden)
 
-    def embed_regions(self, features: Tensor, unit_boxes: Tensor) -> Tensor:
-        features = features.float()
+    def region_inputs(self, features: Tensor, unit_boxes: Tensor) -> Tensor:
+        features = features.to(torch.float32, copy=True)
         if self.settings.square_root:
-            features = F.normalize(features.abs().sqrt_().copysign_(features))
+            features *= features.abs().add_(1e-20).rsqrt_()  # signed, and quicker than `sqrt`
+            features /= features.norm(dim=1, keepdim=True).clamp_min(1e-12)
         spatial = self.settings.spatial_gain * spatial_features(unit_boxes, self.settings.spatial)
-        return self.region_branch(torch.cat([features, spatial], dim=1))
+        return torch.cat([features, spatial], dim=1)
 
     def forward(self, regions: Tensor, phrases: Tensor, weights: Tensor) -> Tensor:
         """Embedded pairs (N, H), (N, H) and concept weights (N, K) -> logits (N,)."""
@@ -78,7 +79,7 @@ class SimilarityNetwork(Network):
     def loss(self, batch: Pairs) -> Tensor:
         features = batch.phrases.float()
         weights, concept_logits = self.assigner(features, batch.texts)
-        regions = self.embed_regions(batch.regions, batch.unit_boxes)
+        regions = self.region_branch(self.region_inputs(batch.regions, batch.unit_boxes))
         logits = self(
             regions.index_select(0, batch.pair_region),
             self.phrase_branch(features).index_select(0, batch.pair_phrase),
@@ -100,10 +101,11 @@ class SimilarityNetwork(Network):
             for weight, bias in (self.joint.folded(), self.concepts.embed.folded())
         ]
         counts = [len(photo.boxes) for photo in queries.photos]
-        embedded = self.embed_regions(
-            torch.cat([photo.features.float() for photo in queries.photos]),
-            torch.cat([photo.unit_boxes for photo in queries.photos]),
-        )
+        # A photo at a time, while its features are in the CPU's cache.
+        inputs = phrases.new_empty(sum(counts), self.region_branch.first.linear.in_features)
+        for rows, photo in zip(inputs.split(counts), queries.photos, strict=True):
+            rows.copy_(self.region_inputs(photo.features, photo.unit_boxes))
+        embedded = self.region_branch(inputs)
 
         photo_of, phrase_of, pair_of = queries.distinct()
         asked = phrase_of.split(photo_of.bincount(minlength=len(counts)).tolist())

@@ -1,5 +1,6 @@
 """Turn photos and phrases into what a network takes. Training, evaluation and `ground` all do."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from cite.pipeline.phrase_store import PhraseSource
 from cite.regions import Regions
 
 SCORING_BATCH = 400  # phrases
-MAX_PHOTOS = 64  # in a scoring batch, which bounds its memory where photos have few phrases
+MAX_PHOTOS = 32  # in a batch that holds all their regions; it bounds the memory
 
 
 @dataclass
@@ -45,12 +46,13 @@ class FeatureSplit:
         queries = self.queries([0])
         return queries.photos[0].features.shape[1], queries.phrases.shape[1]
 
-    def batch_count(self, phrases: int) -> int:
+    def batch_count(self, phrases: int, max_photos: float = math.inf) -> int:
         """How many batches of whole photos it takes for about so many phrases each."""
-        return min(len(self), max(1, round(self.phrase_count / phrases)))
+        wanted = max(1, round(self.phrase_count / phrases), math.ceil(len(self) / max_photos))
+        return min(len(self), wanted)
 
     def scoring_batches(self) -> Iterator[list[int]]:
-        count = max(self.batch_count(SCORING_BATCH), -(-len(self) // MAX_PHOTOS))
+        count = self.batch_count(SCORING_BATCH, MAX_PHOTOS)
         return (part.tolist() for part in np.array_split(np.arange(len(self)), count))
 
 

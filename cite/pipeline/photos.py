@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,6 +27,7 @@ class Photos:
     samples: Samples
     digests: np.ndarray = field(default_factory=lambda: np.empty(0, "S32"))  # of their files
     unreadable: list[Sample] = field(default_factory=list)  # in an evaluation, these are misses
+    faulty_boxes: Counter[str] = field(default_factory=Counter)
     skipped_images: int = 0
     skipped_phrases: int = 0
     shared_images: int = 0  # left out of train because val or test has the same file
@@ -83,9 +86,15 @@ def identify_photos(dataset: Dataset, photos: Photos) -> None:
                     f"{sample.size[0]} x {sample.size[1]}."
                 )
             photos.digests[place] = file_digest(path)
+            photos.faulty_boxes.update(kind for kind, _ in box_faults(sample, sample.size or size))
         except PhotoError as error:
             pass_over(dataset, photos, sample, error)
     photos.keep(photos.digests != b"")
+    if count := photos.faulty_boxes.total():
+        log.warning(
+            f"{count:,} {photos.split} boxes are empty or reach past their photo, "
+            "and are clipped. `cite check` lists them."
+        )
 
 
 def pass_over(dataset: Dataset, photos: Photos, sample: Sample, error: PhotoError) -> None:
@@ -103,6 +112,16 @@ def same_shape(size: Size, annotated: Size) -> bool:
     """Whether a photo is the annotated one or a scaled copy, up to rounding."""
     slack = 1.5 * max(*size, *annotated)
     return abs(size[0] * annotated[1] - size[1] * annotated[0]) <= slack
+
+
+def box_faults(sample: Sample, size: Size | None) -> Iterator[tuple[str, str]]:
+    width, height = size or (np.inf, np.inf)
+    for phrase in sample.phrases:
+        for x0, y0, x1, y1 in phrase.boxes:
+            empty = min(x1, width) <= max(x0, 0) or min(y1, height) <= max(y0, 0)
+            if empty or min(x0, y0, width - x1, height - y1) < -0.5:
+                shown = f"{sample.id}: {phrase.text!r} at [{x0:g}, {y0:g}, {x1:g}, {y1:g}]"
+                yield "empty_boxes" if empty else "clipped_boxes", shown
 
 
 def leave_out_shared(train: Photos, held_out: list[Photos]) -> None:

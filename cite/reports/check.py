@@ -11,7 +11,6 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from cite.boxes import Size
 from cite.datasets import Dataset, Sample
 from cite.datasets.hdf5 import Hdf5
 from cite.drawing import PALETTE, Mark, draw_sheet, save_picture
@@ -20,7 +19,7 @@ from cite.features import Encoders
 from cite.images import read_photo
 from cite.pipeline.cache import Storage, pack_regions
 from cite.pipeline.index import Index, Samples
-from cite.pipeline.photos import same_shape
+from cite.pipeline.photos import box_faults, same_shape
 from cite.runtime import map_on_cores
 from cite.storage import file_digest
 
@@ -41,7 +40,10 @@ def check_dataset(dataset: Dataset, index: Index, sheet: Path) -> dict[str, Any]
     published = dataset.published_counts()
     splits, readable = {}, []
     owners: dict[str, dict[str, str]] = defaultdict(dict)  # a photo -> its id in each split
-    for split, samples in index.splits.items():
+    expected = {
+        split: Samples(Path(), np.zeros((0, 3), int)) for split in published.get("images", ())
+    }
+    for split, samples in (expected | index.splits).items():
         counts = dict.fromkeys((*FAULTS, "absent_phrases"), 0)
         examples: dict[str, list[str]] = defaultdict(list)
         at_hand = []
@@ -97,17 +99,7 @@ def _inspect(dataset: Dataset, sample: Sample) -> Inspection:
                 faults.append(("size_mismatches", f"{path} is {actual}, annotated as {size}"))
         except PhotoError as error:
             faults.append(("unreadable_images", str(error)))
-    return Inspection(sample, digest, [*faults, *_box_faults(sample, size)])
-
-
-def _box_faults(sample: Sample, size: Size | None) -> Iterator[tuple[str, str]]:
-    width, height = size or (np.inf, np.inf)
-    for phrase in sample.phrases:
-        for x0, y0, x1, y1 in phrase.boxes:
-            empty = min(x1, width) <= max(x0, 0) or min(y1, height) <= max(y0, 0)
-            if empty or min(x0, y0, width - x1, height - y1) < -0.5:
-                shown = f"{sample.id}: {phrase.text!r} at [{x0:g}, {y0:g}, {x1:g}, {y1:g}]"
-                yield "empty_boxes" if empty else "clipped_boxes", shown
+    return Inspection(sample, digest, [*faults, *box_faults(sample, size)])
 
 
 def _tile(dataset: Dataset, sample: Sample) -> tuple[Image.Image, list[Mark]]:

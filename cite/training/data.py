@@ -1,5 +1,6 @@
 """Batches of whole photos, shuffled and sampled afresh each epoch."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from cite.model import Pairs, Queries
-from cite.pipeline.batches import FeatureSplit
+from cite.pipeline.batches import MAX_PHOTOS, FeatureSplit
 from cite.training.sampling import sample_pairs
 from cite.training.settings import Sampling
 
@@ -62,7 +63,8 @@ class GroundingData(LightningDataModule):
         super().__init__()
         self.train = Batches(train, sampling)
         self.val = Batches(val)
-        self.plans = EpochPlans(len(train), train.batch_count(batch_size), seed)
+        batches = train.batch_count(batch_size, math.inf if sampling else MAX_PHOTOS)
+        self.plans = EpochPlans(len(train), batches, seed)
 
     def train_dataloader(self) -> DataLoader:
         return DataLoader(self.train, batch_size=None, sampler=self.plans)
