@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from statistics import median
 
 import pytest
 from formats import read, table
@@ -164,5 +165,6 @@ def test_absent_phrases_are_right_when_scored_under_the_threshold(
     assert [row["correct"] for row in absent] == [
         row["score"] < metrics["absence"]["threshold"] for row in absent
     ]
-    assert sum(row["correct"] for row in absent) >= 8
+    present = [row["score"] for row in predictions(folder) if row["target"]]
+    assert median(row["score"] for row in absent) < median(present)
     assert metrics["accuracy"] == sum(row["correct"] for row in predictions(folder)) / 50

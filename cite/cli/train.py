@@ -12,7 +12,7 @@ from cite.datasets import DATASETS
 from cite.errors import CiteError
 from cite.features.encoders import GROUPS, EncoderSettings
 from cite.grounding.grounder import find_model
-from cite.model import ASSIGNMENTS, NETWORKS, Architecture
+from cite.model import ASSIGNMENTS, NETWORKS
 from cite.pipeline.cache import Cache
 from cite.registry import parse
 from cite.training.run import train
@@ -42,6 +42,10 @@ def run(config: DictConfig) -> None:
 
 def experiment_from(values: dict[str, Any], typed: Sequence[str] = ()) -> Experiment:
     options = parse(TrainOptions, values)
+    # Before the model's settings, so that a clash between groups is reported as that.
+    encoders = _encoders(
+        options, NETWORKS.build({"name": options.model.get("name")}).needs_detector
+    )
     architecture = NETWORKS.build(options.model)
     if options.init_from:
         _refuse(
@@ -58,7 +62,7 @@ def experiment_from(values: dict[str, Any], typed: Sequence[str] = ()) -> Experi
         raise CiteError("optim.schedule=cosine needs an end: set trainer.max_epochs.")
     return Experiment(
         dataset=DATASETS.build(options.dataset),
-        encoders=_encoders(options, architecture),
+        encoders=encoders,
         architecture=architecture,
         assignment=ASSIGNMENTS.build(options.assign),
         sampling=options.sampling,
@@ -75,25 +79,21 @@ def experiment_from(values: dict[str, Any], typed: Sequence[str] = ()) -> Experi
     )
 
 
-def _encoders(options: TrainOptions, architecture: Architecture) -> EncoderSettings | None:
+def _encoders(options: TrainOptions, needs_detector: bool) -> EncoderSettings | None:
     groups = {group: getattr(options, group) for group in GROUPS}
     names = {settings.get("name") for settings in groups.values()}
     if options.dataset.get("name") == "hdf5" or "stored" in names:
-        if (
-            names != {"stored"}
-            or options.dataset.get("name") != "hdf5"
-            or architecture.needs_detector
-        ):
+        if names != {"stored"} or options.dataset.get("name") != "hdf5" or needs_detector:
             raise CiteError(
                 "dataset=hdf5 holds finished features, so it takes no other recipe, proposals, "
                 "regions or text; and only it has stored ones."
             )
-        if getattr(architecture, "spatial", 0):
+        if options.model.get("spatial"):
             raise CiteError(
                 "HDF5 features already include the spatial values. Set model.spatial=0."
             )
         return None
-    if "detector" not in names and not architecture.needs_detector:
+    if "detector" not in names and not needs_detector:
         return groups
     if any(settings != {"name": "detector"} for settings in groups.values()):
         raise CiteError(

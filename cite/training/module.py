@@ -64,11 +64,12 @@ class GroundingModule(LightningModule):
 
     def configure_optimizers(self) -> Any:
         groups, rate = self.network.parameter_groups(), self.optimisation.lr
+        fused = not self.trainer.gradient_clip_val  # Lightning will not clip for a fused one
         if self.stage == "sgd":
-            return torch.optim.SGD(groups, rate * SGD_RATE, fused=True)
+            return torch.optim.SGD(groups, rate * SGD_RATE, fused=fused)
         if self.optimisation.schedule == "paper":
-            return torch.optim.Adam(groups, rate, fused=True)
-        optimiser = torch.optim.AdamW(groups, rate, fused=True)
+            return torch.optim.Adam(groups, rate, fused=fused)
+        optimiser = torch.optim.AdamW(groups, rate, fused=fused)
         steps = max(1, self.trainer.estimated_stepping_batches)
 
         def factor(step: int) -> float:
