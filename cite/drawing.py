@@ -39,7 +39,7 @@ def draw_boxes(photo: Image.Image, marks: Iterable[Mark], side: int | None = Non
         text = " ".join(label.split())[:LONGEST_LABEL]
         _, _, width, height = pen.textbbox((line, line), text, font)
         x = max(0, min(x0, picture.width - width - line))
-        y = max(0, min(y0, picture.height - height - line))
+        y = max(0, y0 - height - line)  # above the box, which may be smaller than its label
         while any(x < r and x + width > l and y < b and y + height > t for l, t, r, b in taken):  # noqa: E741
             y += height + line
         taken.append((x, y, x + width + line, y + height + line))
