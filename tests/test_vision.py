@@ -180,3 +180,14 @@ def test_detector_features_give_the_librarys_boxes_and_logits(tiny_detectors, ph
         .minimum(torch.tensor([500, 375] * 2))
     )
     torch.testing.assert_close(regions.boxes, boxes, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("precision", [pytest.param("int8", marks=needs_int8), "bfloat16"])
+def test_fast_detector_matches_float32(tiny_detectors, photo, precision):
+    plain, fast = (
+        Detector(model=str(tiny_detectors["owlvit"]), precision=p) for p in ("float32", precision)
+    )
+    wanted, found = plain.propose(photo, ""), fast.propose(photo, "")
+    assert F.cosine_similarity(wanted.features.float(), found.features.float()).mean() > 0.99
+    torch.testing.assert_close(found.boxes, wanted.boxes, atol=2, rtol=0)
+    assert not torch.equal(found.features, wanted.features) and plain.identity() != fast.identity()

@@ -15,6 +15,7 @@ from cite.boxes import Box
 from cite.datasets.base import DATASETS, Dataset, Phrase, Sample
 from cite.datasets.splitting import SPLIT_WORDS, hold_out
 from cite.datasets.table_boxes import BoxColumns, BoxFormat, find_box_columns
+from cite.datasets.table_paths import PhotoFinder
 from cite.datasets.table_rows import JSON_SUFFIXES, Row, read_rows
 from cite.errors import CiteError, first_few
 from cite.images import photo_size
@@ -94,49 +95,17 @@ class Table(Dataset):
         return found[0]
 
     @cached_property
-    def folders(self) -> list[Path]:
+    def finder(self) -> PhotoFinder:
         bases = [self.images] if self.images else dict.fromkeys([self.path.parent, self.root])
-        return [base / folder for base in bases for folder in self.photo_folders]
-
-    def photo_names(self, sample: Sample) -> list[str]:
-        """The name as written and, for a path from another computer, its ever shorter ends."""
-        parts = sample.file.split("/")
-        absolute = not parts[0] or parts[0].endswith(":")
-        names = ["/".join(parts[start:]) for start in range(1, len(parts)) if absolute]
-        # macOS stores accents as separate characters.
-        return [
-            unicodedata.normalize(form, name)
-            for name in (sample.file, *names)
-            for form in ("NFC", "NFD")
-        ]
+        return PhotoFinder([base / folder for base in bases for folder in self.photo_folders])
 
     def photo_path(self, sample: Sample) -> Path:
-        path = super().photo_path(sample)
-        if path.is_file():
-            return path
-        # Windows and macOS ignore letter case in names, so tables made there may differ in it.
-        for folder in self.folders:
-            for name in self.photo_names(sample):
-                place = folder / name
-                if len(matches := self._listing(place.parent).get(normalise(place.name), ())) == 1:
-                    return matches[0]
-        return path
-
-    @cached_property
-    def _listings(self) -> dict[Path, dict[str, list[Path]]]:
-        return {}
-
-    def _listing(self, folder: Path) -> dict[str, list[Path]]:
-        if folder not in self._listings:
-            self._listings[folder] = defaultdict(list)
-            for path in folder.iterdir() if folder.is_dir() else ():
-                self._listings[folder][normalise(path.name)].append(path)
-        return self._listings[folder]
+        return self.finder.find(sample.file)
 
     def sources(self) -> list[Path]:
         if self.units == "pixels":
             return [self.path]
-        photos = (self.photo_path(Sample(name, name, None, ())) for name in self._photos())
+        photos = map(self.finder.find, self._photos())
         return [self.path, *filter(Path.exists, photos)]  # their sizes go into the boxes
 
     def read(self) -> Iterator[tuple[str, Sample]]:
@@ -157,8 +126,7 @@ class Table(Dataset):
         self._refuse_ambiguous_paths(photos)
         splits = self._splits(photos)
         for name, photo in photos.items():
-            sample = Sample(name, name, None, [])
-            path = self.photo_path(sample)
+            path = self.finder.find(name)
             width, height = (
                 photo_size(path) if self.units == "fractions" and path.is_file() else (1, 1)
             )
@@ -172,7 +140,7 @@ class Table(Dataset):
                 )
                 for (_, caption), m in photo.mentions.items()
             ]
-            yield splits[name], sample._replace(phrases=phrases)
+            yield splits[name], Sample(name, name, None, phrases)
 
     def _photos(self) -> dict[str, Photo]:
         photos: dict[str, Photo] = {}
@@ -244,7 +212,7 @@ class Table(Dataset):
     def _refuse_ambiguous_paths(self, photos: dict[str, Photo]) -> None:
         names: dict[Path, str] = {}
         for name, photo in photos.items():
-            first = names.setdefault(self.photo_path(Sample(name, name, None, ())), name)
+            first = names.setdefault(self.finder.find(name), name)
             if first != name:
                 raise CiteError(
                     f"{self.path}, line {photo.line}: {name} and {first} lead to the same file. "

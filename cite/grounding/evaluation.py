@@ -41,6 +41,7 @@ class Scores:
     tally: Tally = field(default_factory=Tally)
     unknown_words: Counter[str] = field(default_factory=Counter)
     unknown_phrases: int = 0  # those with no known word
+    captioned: bool = False
     examples: list[tuple[Sample, Record]] = field(default_factory=list)
 
 
@@ -73,6 +74,8 @@ def evaluate(
     with replacing(folder / PREDICTIONS) as partial, partial.open("w", encoding="utf-8") as file:
         scores = score_split(model, features, detector, file)
     metrics = {"split": split, **scores.tally.summary()}
+    if not scores.captioned:
+        metrics.pop("accuracy_with_caption", None)
     metrics |= {
         "absence": measure_absence(model, features),
         "unknown_words": {
@@ -115,6 +118,7 @@ def score_split(
             detected = queries if detector is split else detector.queries(places)
             measures["detector"] = top_hits(detector_answers(detected), queries.targets)
         scores.tally.add(samples, measures)
+        scores.captioned |= any(queries.captions)
 
         rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
         for sample in samples:
@@ -152,8 +156,9 @@ def _measure(
     answers = model.answer(queries)
     measures, columns = judge(queries, answers), describe(answers)
     if model.network.reads_captions:
-        answers = model.answer(queries, with_captions=True) if any(queries.captions) else answers
-        columns |= describe(answers, "_with_caption")
+        if any(queries.captions):
+            answers = model.answer(queries, with_captions=True)
+            columns |= describe(answers, "_with_caption")
         measures["with_caption"] = top_hits(answers, queries.targets)
 
     absent = torch.tensor([not phrase.boxes for phrase in phrases])

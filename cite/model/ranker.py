@@ -14,11 +14,22 @@ from cite.model.captions import JointScorer, find_mentions
 from cite.model.layers import Block, BoxAttention, ConceptEmbeddings, mlp, silent
 from cite.model.losses import box_loss, concept_l1, concept_overlap, logistic_loss, ranking_loss
 from cite.model.records import Answers, Queries
-from cite.model.shortlist import CUES, build_shortlist, dot_with_regions, geometry, sides
+from cite.model.shortlist import (
+    CUES,
+    GEOMETRY,
+    USUAL_LOGIT,
+    build_shortlist,
+    dot_with_regions,
+    geometry,
+    sides,
+)
 from cite.model.voting import vote
 from cite.words import stems
 
 JOINT_CANDIDATES = 10
+SCORE_GAIN = 3  # lets a classifier that starts at zero reach the detector's scale in few steps
+LARGEST_MOVE = 0.49  # of an edge, in the box's own width or height
+BOX_WEIGHT, UNLIKELY_BOX_WEIGHT = 4, 0.02
 REGRESSED_IOU = 0.3  # a candidate this near its target learns to move onto it
 
 
@@ -41,8 +52,8 @@ class Ranker(Architecture):
 
 
 class Embedded(NamedTuple):
-    features: Tensor  # (photos, R, D): the detector's, divided by
-    scales: Tensor  # (photos, R)
+    features: Tensor  # (photos, R, D): the detector's, at unit scale
+    scales: Tensor  # (photos, R): what they were divided by
     regions: Tensor  # (photos, R, H)
     boxes: Tensor  # (photos, R, 4) in [0, 1]
     phrases: Tensor  # (distinct phrases, H)
@@ -78,7 +89,7 @@ class RankerNetwork(Network):
         hidden = 4 * settings.M
         self.dropout = nn.Dropout(settings.dropout)
         self.region_branch = nn.Sequential(Block(region_size, hidden), nn.Linear(hidden, hidden))
-        self.placement = nn.Linear(12, hidden)
+        self.placement = nn.Linear(GEOMETRY, hidden)
         self.phrase_branch = nn.Sequential(
             Block(phrase_size - region_size, 2 * hidden),
             self.dropout,
@@ -132,7 +143,7 @@ class RankerNetwork(Network):
         strengths = torch.stack(
             [detected.amax(1), detected.logsumexp(1), detected.mean(1), peak.detach()], dim=1
         )
-        evidence = torch.cat([phrases, seen * phrases, strengths + 3], dim=1)
+        evidence = torch.cat([phrases, seen * phrases, strengths - USUAL_LOGIT], dim=1)
         return Detections(detected, logits, strengths[:, 0] + self.presence(evidence)[:, 0])
 
     def rank(
@@ -164,9 +175,10 @@ class RankerNetwork(Network):
         fused = (concepts.unflatten(0, tokens.shape[:2]) * weights[phrase_of, None, :, None]).sum(2)
         boxes = shortlist.boxes
         if self.regressor:
-            boxes = (boxes + 0.49 * self.regressor(fused).float().tanh() * sides(boxes)).clamp(0, 1)
+            moves = self.regressor(fused).float().tanh()
+            boxes = (boxes + LARGEST_MOVE * moves * sides(boxes)).clamp(0, 1)
             boxes = torch.cat([boxes[..., :2], boxes[..., 2:].maximum(boxes[..., :2])], dim=2)
-        logits = shortlist.logits + 3 * self.classifier(fused)[..., 0].float()
+        logits = shortlist.logits + SCORE_GAIN * self.classifier(fused)[..., 0].float()
         return Ranking(shortlist.boxes, boxes, logits, tokens, concepts, concept_logits)
 
     def jointly(
@@ -195,33 +207,24 @@ class RankerNetwork(Network):
         detections = self.detect(queries, embedded, photo_of, phrase_of)
         ranking = self.rank(queries, embedded, detections, photo_of, phrase_of)
         frames = _frames(queries)
-        targets, parts, spread = (
-            queries.targets / frames,
-            queries.parts / frames,
-            self.settings.spread,
-        )
+        targets, spread = queries.targets / frames, self.settings.spread
 
         # The shortlist should hold the target, and the objects that a merged target is made of.
-        answers = torch.cat([targets, parts], dim=1)
-        total = ranking_loss(
-            detections.logits[pair_of],
-            _best_overlap(embedded.boxes[queries.photo_of], answers),
-            1.0,
-        )
+        answers = torch.cat([targets, queries.parts / frames], dim=1)
+        useful = _best_overlap(embedded.boxes[queries.photo_of], answers)
+        total = ranking_loss(detections.logits[pair_of], useful, spread=1.0)
 
         boxes, logits = ranking.boxes[pair_of], ranking.logits[pair_of]
         overlaps = iou(boxes.detach(), targets).amax(2)
         total = total + ranking_loss(logits, overlaps, spread)
         if self.joint:
-            total = total + ranking_loss(
-                self.jointly(queries, embedded, ranking, pair_of), overlaps, spread
-            )
+            joint_logits = self.jointly(queries, embedded, ranking, pair_of)
+            total = total + ranking_loss(joint_logits, overlaps, spread)
         if self.regressor:
             start, nearest = iou(ranking.proposed[pair_of], targets).max(2)
-            weights = (start >= REGRESSED_IOU) * (logits.detach().softmax(1) + 0.02)
-            total = total + 4 * box_loss(
-                boxes, targets.take_along_dim(nearest[..., None], 1), weights
-            )
+            weights = (start >= REGRESSED_IOU) * (logits.detach().softmax(1) + UNLIKELY_BOX_WEIGHT)
+            wanted = targets.take_along_dim(nearest[..., None], 1)
+            total = total + BOX_WEIGHT * box_loss(boxes, wanted, weights)
         if self.settings.distinct:
             total = total + self.settings.distinct * concept_overlap(ranking.concepts)
 

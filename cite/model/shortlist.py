@@ -7,7 +7,8 @@ from torch import Tensor
 
 from cite.boxes import area, intersection
 
-CUES = 35
+GEOMETRY, CUES = 12, 35  # values a box
+USUAL_LOGIT = -3  # of a detector's best box; inputs are centred on it
 
 
 class Shortlist(NamedTuple):
@@ -32,7 +33,7 @@ def overlaps(first: Tensor, second: Tensor) -> Tensor:
 
 
 def geometry(boxes: Tensor) -> Tensor:
-    """(..., 4) in [0, 1] -> (..., 12), each of about unit scale."""
+    """(..., 4) in [0, 1] -> (..., GEOMETRY), each of about unit scale."""
     near, far = boxes.chunk(2, dim=-1)
     sides, off_centre = (far - near).clamp_min(1e-3), (near + far - 1).abs()
     size = sides.prod(-1, keepdim=True)
@@ -81,7 +82,7 @@ def build_shortlist(
             following,
             confidence[:, weakest],
             confidence @ means.T,
-            detected[:, weakest] + 3,
+            detected[:, weakest] - USUAL_LOGIT,
         ]
         # How much of the evidence each candidate matches, lies in, and covers.
         evidence = torch.stack([logits.softmax(1), detected.softmax(1), detected.sigmoid()], dim=2)
