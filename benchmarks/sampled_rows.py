@@ -1,8 +1,8 @@
 """Does training on sampled rows, grouped by photo, cost accuracy against the dense baseline?
 
-    python benchmarks/sampled_rows.py FLICKR30K_ROOT [OVERRIDE...]
+    python benchmarks/sampled_rows.py FLICKR30K_ROOT [sampled] [dense]
 
-Both start from the same weights and train for the same epochs. Each is tested at its best on val.
+Each is tested at its best epoch on val.
 """
 
 import copy
@@ -28,7 +28,6 @@ SETTINGS = [
 ]
 SETTINGS += [
     "dataset.train_photos=200",
-    "trainer.max_epochs=6",
     "trainer.precision=32-true",
     "trainer.accelerator=cpu",
 ]
@@ -56,13 +55,19 @@ def train_as_usual(run, model, splits):
         fit(*build_trainer(run, Path(folder)), run, model.network, splits["train"], splits["val"])
 
 
-def main(root, *overrides):
-    run = experiment(root, *SETTINGS, *overrides)
-    for name, train in {"Sampled rows": train_as_usual, "Dense": train_densely}.items():
-        model, splits = prepare(run)
-        train(run, model, splits)
-        for split in ("val", "test"):
-            report(f"{name}, {split}", 100 * accuracy(model, splits[split]), "%")
+# How to train, for how many epochs, and with how many seeds. A dense epoch takes 40 times as long.
+METHODS = {"sampled": (train_as_usual, 14, 3), "dense": (train_densely, 6, 1)}
+
+
+def main(root, *methods):
+    for name in methods or METHODS:
+        train, epochs, seeds = METHODS[name]
+        for seed in range(seeds):
+            run = experiment(root, *SETTINGS, f"trainer.max_epochs={epochs}", f"seed={seed}")
+            model, splits = prepare(run)
+            train(run, model, splits)
+            for split in ("val", "test"):
+                report(f"{name}, seed {seed}, {split}", 100 * accuracy(model, splits[split]), "%")
 
 
 if __name__ == "__main__":
