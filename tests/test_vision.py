@@ -10,7 +10,7 @@ from cite.errors import CiteError
 from cite.features import PROPOSERS, REGION_ENCODERS
 from cite.features.backbones import HalvingMaxPool
 from cite.features.detector import Detector
-from cite.features.int8 import Int8Linear
+from cite.features.x86 import Int8Linear
 from cite.runtime import has_int8
 
 needs_int8 = pytest.mark.skipif(not has_int8(torch.device("cpu")), reason="needs an x86 CPU")

@@ -16,7 +16,7 @@ from cite.boxes import extent
 from cite.errors import CiteError, reason
 from cite.features.base import REGION_ENCODERS, RegionEncoder
 from cite.features.hub import Snapshot, snapshot
-from cite.features.int8 import quantise_linear_layers
+from cite.features.x86 import Int8Linear, replace_linear_layers
 from cite.images import fit_longer_side
 from cite.runtime import EncoderPrecision, choose_encoder_precision
 
@@ -123,7 +123,7 @@ class FastRcnn(nn.Module):
         self.head = nn.Sequential(fc6, nn.ReLU(), fc7, nn.ReLU())
 
     def speed_up_for_x86(self) -> None:
-        quantise_linear_layers(self.head)
+        replace_linear_layers(self.head, Int8Linear)
         if torch.backends.nnpack.is_available():
             for place, layer in enumerate(self.convolutions):
                 if isinstance(layer, nn.Conv2d):

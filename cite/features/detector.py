@@ -15,10 +15,10 @@ from cite.boxes import clip, extent
 from cite.errors import CiteError
 from cite.features.base import Proposer, TextEncoder
 from cite.features.hub import Snapshot, load_pretrained, snapshot
-from cite.features.int8 import quantise_linear_layers
+from cite.features.x86 import Int8Linear, PackedLinear, replace_linear_layers
 from cite.images import fit_longer_side
 from cite.regions import Regions
-from cite.runtime import EncoderPrecision, choose_encoder_precision
+from cite.runtime import EncoderPrecision, choose_encoder_precision, has_int8
 
 PADDING_GREY = (128, 128, 128)
 PHRASES_AT_ONCE = 128
@@ -77,7 +77,9 @@ class Detector(Proposer, TextEncoder):
             for layer in layers:
                 layer.mlp.activation_fn = QuickGeluInPlace()
         if self.chosen_precision == "int8":
-            quantise_linear_layers(layers)
+            replace_linear_layers(layers, Int8Linear)
+        if has_int8(self._device):  # an x86 CPU with oneDNN
+            replace_linear_layers(getattr(network, kind).text_model, PackedLinear)
         return network
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Eight-bit linear layers, for frozen encoders on x86 CPUs without bfloat16."""
+"""Faster linear layers for frozen encoders on x86 CPUs."""
 
 import torch
 from torch import Tensor, nn
@@ -6,6 +6,7 @@ from torch import Tensor, nn
 # AVX2 adds two uint8 x int8 products in 16 bits; seven-bit weights cannot overflow that.
 WEIGHT_LEVELS = 63
 INPUT_LEVELS = 255
+FEW_ROWS = 6  # a short phrase's tokens
 
 
 class Int8Linear(nn.Module):
@@ -38,10 +39,21 @@ class Int8Linear(nn.Module):
         return outputs.mul_(step).addmm_(offsets, self.constants).view(*inputs.shape[:-1], -1)
 
 
-def quantise_linear_layers(module: nn.Module) -> None:
-    """Replace every `nn.Linear` below `module` with an `Int8Linear`."""
+class PackedLinear(nn.Module):
+    """A frozen float32 `nn.Linear` in oneDNN's layout, which is quicker on a few rows."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), FEW_ROWS)
+        self.bias = linear.bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
+
+
+def replace_linear_layers(module: nn.Module, kind: type[Int8Linear | PackedLinear]) -> None:
     for name, child in module.named_children():
         if isinstance(child, nn.Linear):
-            setattr(module, name, Int8Linear(child))
+            setattr(module, name, kind(child))
         else:
-            quantise_linear_layers(child)
+            replace_linear_layers(child, kind)
