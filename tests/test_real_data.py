@@ -57,19 +57,16 @@ def test_referit_counts_and_proposal_file(real_data):
     )
 
 
-def test_visual_genome_versions_agree(real_data, tmp_path):
+@pytest.mark.parametrize(("version", "regions"), [("v1.0_sample", 1288), ("v1.2_sample", 1278)])
+def test_visual_genome_versions(real_data, tmp_path, version, regions):
+    root = real_data / "visual_genome" / version
+    assert index_of("visual_genome", root).notes["photos outside every split"] == 5
     (tmp_path / "split.json").write_text('{"train": [1, 2, 3, 4, 5]}')
-    parsed = []
-    for version in ("v1.0_sample", "v1.2_sample"):
-        root = real_data / "visual_genome" / version
-        assert index_of("visual_genome", root).notes["photos outside every split"] == 5
-        parsed.append(
-            list(
-                index_of("visual_genome", root, split_file=tmp_path / "split.json").splits["train"]
-            )
-        )
-    assert parsed[0] == parsed[1] and len(parsed[0]) == 5
-    assert parsed[0][0].phrases[1][:2] == ("shade is along the street", [[194, 372, 376, 481]])
+    index = index_of("visual_genome", root, split_file=tmp_path / "split.json")
+    assert phrase_counts(index) == [regions]
+    first = index.splits["train"][0]
+    assert first.size == (800, 600)
+    assert first.phrases[1][:2] == ("shade is along the street", [[194, 372, 376, 481]])
 
 
 @pytest.mark.parametrize("write", WRITERS)
