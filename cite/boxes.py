@@ -63,6 +63,11 @@ def iou(first: Tensor, second: Tensor) -> Tensor:
     return shared / union.clamp_min(1e-12)
 
 
+def best_iou(boxes: Tensor, targets: Tensor) -> Tensor:
+    """Each box's overlap with the nearest right answer: (Q, C, 4), (Q, T, 4) -> (Q, C)."""
+    return iou(boxes, targets).amax(2)
+
+
 def spatial_features(unit_boxes: Tensor, count: int) -> Tensor:
     """The paper's 5 or 8 values (or none) for boxes in [0, 1]: (N, 4) -> (N, count)."""
     if count == 5:

@@ -18,10 +18,10 @@ from cite.pipeline.splits import join_features
 
 def detector_answers(queries: Queries) -> Answers:
     """For queries whose features come from a detector; `Detector` explains their layout."""
-    boxes = torch.stack([photo.boxes for photo in queries.photos])
+    boxes, _ = queries.proposals()
     features = torch.stack([photo.features for photo in queries.photos]).float()
     keys = queries.phrases[queries.phrase_of, : features.shape[2]].float()
-    return Answers(boxes[queries.photo_of], dot_with_regions(keys, features, queries.photo_of))
+    return Answers(boxes, dot_with_regions(keys, features, queries.photo_of))
 
 
 def detector_split(

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from cite.boxes import iou
+from cite.boxes import best_iou, iou
 from cite.datasets import Dataset, Phrase, Sample
 from cite.datasets.hdf5 import Hdf5
 from cite.drawing import HIT, MISS, TARGET, Mark, draw_sheet, save_picture
 from cite.errors import CiteError
 from cite.grounding.absence import measure_absence
 from cite.grounding.baseline import detector_answers, detector_split
-from cite.grounding.metrics import Tally, best_iou, judge, top_hits
+from cite.grounding.metrics import Tally, judge, top_hits
 from cite.grounding.saved import Model
 from cite.images import read_photo
 from cite.model import Answers, Queries

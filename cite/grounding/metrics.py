@@ -8,19 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from cite.boxes import HIT_IOU, iou
+from cite.boxes import HIT_IOU, best_iou
 from cite.datasets import Sample
 from cite.model import Answers, Queries
 
 RECALL_RANKS = (1, 5, 10)
 RESAMPLES = 2000
-
-
-def best_iou(boxes: Tensor, targets: Tensor) -> Tensor:
-    """Each box's overlap with the nearest right answer: (Q, C, 4), (Q, T, 4) -> (Q, C)."""
-    return iou(boxes, targets).amax(2)
 
 
 def top_hits(answers: Answers, targets: Tensor) -> Tensor:
@@ -31,15 +25,14 @@ def judge(queries: Queries, answers: Answers) -> dict[str, Tensor]:
     """Each measure's value for each query: 1 for a hit."""
     ranked = answers.best(max(RECALL_RANKS))
     hits = (best_iou(ranked.boxes, queries.targets) >= HIT_IOU) & ranked.logits.isfinite()
-    proposals = pad_sequence([photo.boxes for photo in queries.photos], batch_first=True)
-    covering = (best_iou(proposals[queries.photo_of], queries.targets) >= HIT_IOU).sum(1)
-    counts = torch.tensor([len(photo.boxes) for photo in queries.photos])
+    proposals, counts = queries.proposals()
+    covering = (best_iou(proposals, queries.targets) >= HIT_IOU).sum(1)
     measures = {
         "accuracy": hits[:, 0],
         "any_box": best_iou(ranked.boxes[:, :1], queries.parts)[:, 0] >= HIT_IOU,
         **{f"recall_{rank}": hits[:, :rank].any(1) for rank in RECALL_RANKS},
         "oracle": covering > 0,
-        "random_proposal": covering / counts[queries.photo_of],
+        "random_proposal": covering / counts,
     }
     if all(photo.size != (0, 0) for photo in queries.photos):
         frames = torch.tensor([[[0.0, 0.0, *photo.size]] for photo in queries.photos])

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cite.boxes import area, iou
+from cite.boxes import area, best_iou, iou
 from cite.model.assignments import Assignment
 from cite.model.base import NETWORKS, Architecture, Network
 from cite.model.captions import JointScorer, find_mentions
@@ -215,7 +215,7 @@ class RankerNetwork(Network):
         total = ranking_loss(detections.logits[pair_of], useful, spread=1.0)
 
         boxes, logits = ranking.boxes[pair_of], ranking.logits[pair_of]
-        overlaps = iou(boxes.detach(), targets).amax(2)
+        overlaps = best_iou(boxes.detach(), targets)
         total = total + ranking_loss(logits, overlaps, spread)
         if self.joint:
             joint_logits = self.jointly(queries, embedded, ranking, pair_of)
@@ -273,7 +273,7 @@ def _frames(queries: Queries) -> Tensor:
 
 
 def _best_overlap(boxes: Tensor, answers: Tensor) -> Tensor:
-    """iou(...).amax(2), without the work on padding: most queries have one or two answers."""
+    """`best_iou`, without the work on padding: most queries have one or two answers."""
     query, answer = (area(answers) > 0).nonzero(as_tuple=True)
     overlaps = iou(answers[query, answer, None], boxes[query])[:, 0]
     rows = query[:, None].expand_as(overlaps)

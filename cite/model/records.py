@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from cite.regions import Regions
 
@@ -39,6 +40,12 @@ class Queries(_Movable):
 
     def __len__(self) -> int:
         return len(self.photo_of)
+
+    def proposals(self) -> tuple[Tensor, Tensor]:
+        """Each query's proposals (Q, R, 4), padded with empty boxes, and how many are real (Q,)."""
+        boxes = pad_sequence([photo.boxes for photo in self.photos], batch_first=True)
+        counts = self.photo_of.new_tensor([len(photo.boxes) for photo in self.photos])
+        return boxes[self.photo_of], counts[self.photo_of]
 
     def distinct(self) -> tuple[Tensor, Tensor, Tensor]:
         """The distinct (photo, phrase) pairs in photo order, and which of them each query is."""

@@ -6,7 +6,6 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 
 from cite.boxes import spatial_features
 from cite.model.assignments import Assignment
@@ -120,8 +119,8 @@ class SimilarityNetwork(Network):
                     scores = hidden.float() @ readouts[chosen, :, None]
                     logits[row : row + len(chosen), : len(regions)] = scores[..., 0]
                     row += len(chosen)
-        boxes = pad_sequence([photo.boxes for photo in queries.photos], batch_first=True)
-        return Answers(boxes[queries.photo_of], logits[pair_of] + self.classifier.bias)
+        boxes, _ = queries.proposals()
+        return Answers(boxes, logits[pair_of] + self.classifier.bias)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """The penalties of the authors' code."""

@@ -2,10 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from cite.boxes import area
-from cite.grounding.metrics import best_iou
+from cite.boxes import area, best_iou
 from cite.model import Pairs, Queries
 from cite.training.settings import Sampling
 
@@ -19,10 +17,9 @@ def sample_labels(queries: Queries, settings: Sampling, generator: torch.Generat
     negatives are then still a uniform draw, but the phrases share most of them, and so share
     the network's costliest layer.
     """
-    boxes = pad_sequence([photo.boxes for photo in queries.photos], batch_first=True)
-    counts = torch.tensor([len(photo.boxes) for photo in queries.photos])
-    real = torch.arange(boxes.shape[1]) < counts[queries.photo_of, None]
-    overlaps = best_iou(boxes[queries.photo_of], queries.targets)
+    boxes, counts = queries.proposals()
+    real = torch.arange(boxes.shape[1]) < counts[:, None]
+    overlaps = best_iou(boxes, queries.targets)
 
     positive = overlaps >= settings.positive_iou
     absent = area(queries.targets).amax(1, keepdim=True) == 0
@@ -31,7 +28,8 @@ def sample_labels(queries: Queries, settings: Sampling, generator: torch.Generat
     enough = strict.sum(1, keepdim=True) >= wanted
     allowed = torch.where(enough, strict, real & (overlaps < settings.fallback_iou))
 
-    order = torch.rand(boxes.shape[:2], generator=generator).argsort(dim=1)[queries.photo_of]
+    draws = torch.rand(len(queries.photos), boxes.shape[1], generator=generator)
+    order = draws.argsort(dim=1)[queries.photo_of]
     shuffled = allowed.gather(1, order)
     negative = torch.zeros_like(allowed).scatter(
         1, order, shuffled & (shuffled.cumsum(1) <= wanted)
