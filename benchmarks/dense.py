@@ -2,7 +2,7 @@
 
 import torch
 
-from cite.model.losses import concept_l1, logistic_loss
+from cite.model.losses import logistic_loss
 from cite.pipeline.batches import build_queries
 from cite.training.sampling import sample_labels
 
@@ -30,7 +30,7 @@ def dense_step(network, optimiser, queries, sampling, generator):
     logits, counts, concept_logits = dense_logits(network, queries)
     labels = sample_labels(queries, sampling, generator)
     labels = labels[torch.arange(labels.shape[1]) < counts[:, None]]
-    sparsity = concept_l1(concept_logits, torch.arange(len(queries)))
+    sparsity = network.assigner.mean_penalty(concept_logits, torch.arange(len(queries)))
     loss = logistic_loss(logits[labels != 0], labels[labels != 0]) + network.settings.l1 * sparsity
     optimiser.zero_grad()
     loss.backward()

@@ -12,12 +12,16 @@ from cite.errors import CiteError
 
 if TYPE_CHECKING:
     from cite.grounding.grounder import EncodedPhoto, Grounder, Hit, load
+    from cite.matching.matcher import Matcher
+    from cite.matching.search import PhotoIndex
 
-__all__ = ["CiteError", "EncodedPhoto", "Grounder", "Hit", "load"]
+__all__ = ["CiteError", "EncodedPhoto", "Grounder", "Hit", "Matcher", "PhotoIndex", "load"]
+
+_HOMES = {"Matcher": "cite.matching.matcher", "PhotoIndex": "cite.matching.search"}
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that `cite --help` does not wait for torch.
     if name in __all__:
-        return getattr(import_module("cite.grounding.grounder"), name)
+        return getattr(import_module(_HOMES.get(name, "cite.grounding.grounder")), name)
     raise AttributeError(f"module 'cite' has no attribute {name!r}")

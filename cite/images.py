@@ -1,8 +1,9 @@
 """Read a photo as it is seen: upright, 8-bit sRGB, on white."""
 
 import io
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from os import PathLike
 
 import numpy as np
@@ -17,9 +18,9 @@ PhotoLike = str | PathLike[str] | Image.Image | np.ndarray
 MAX_PIXELS = 250_000_000  # phones reach 200 million
 # Naming the formats keeps out EPS, which Pillow would hand to Ghostscript to run.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "HEIF", "AVIF", "BMP", "GIF", "JPEG2000", "PPM")
-SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".heic", ".heif", ".avif"}
-    | {".bmp", ".gif", ".jp2", ".ppm", ".pgm"}
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".heic", ".heif", ".avif"),
+    *(".bmp", ".gif", ".jp2", ".ppm", ".pgm"),
 )
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -56,6 +57,19 @@ def photo_size(path: str | PathLike[str]) -> Size:
             image.getexif().get(ExifTags.Base.Orientation) in QUARTER_TURNS
         )
         return (image.height, image.width) if turned else image.size
+
+
+def photo_files(folder: str | PathLike[str]) -> Iterator[os.DirEntry[str]]:
+    """The photos in and under a folder, but for hidden ones and those behind a linked folder."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.startswith("."):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                with suppress(PermissionError):  # such as a disk's lost+found
+                    yield from photo_files(entry.path)
+            elif entry.name.lower().endswith(SUFFIXES) and entry.is_file():
+                yield entry
 
 
 def fit_longer_side(photo: Image.Image, side: int, minimum: int = 1) -> Image.Image:

@@ -15,13 +15,15 @@ class Regions:
     boxes: Tensor  # (N, 4) float32 pixels
     features: Tensor  # (N, D) float16; D is 0 before a region encoder has run
     size: Size
+    pixels: Tensor | None = None  # the backbone's input, while that is being fine-tuned
 
     @property
     def unit_boxes(self) -> Tensor:
         return self.boxes / extent(self.size, self.boxes)
 
     def to(self, device: torch.device) -> "Regions":
-        return Regions(self.boxes.to(device), self.features.to(device), self.size)
+        pixels = None if self.pixels is None else self.pixels.to(device)
+        return Regions(self.boxes.to(device), self.features.to(device), self.size, pixels)
 
     def resized(self, size: Size) -> "Regions":
         """The same regions on a copy of the photo at another size."""

@@ -1,12 +1,15 @@
 """Choose the device and the precision, and spread photos over the cores."""
 
+import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Literal, TypeVar
 
 import torch
+from tqdm import tqdm
 
+from cite import ranks
 from cite.errors import CiteError
 
 Precision = Literal["auto", "32-true", "bf16-mixed"]  # Lightning's names
@@ -62,10 +65,29 @@ def autocast(precision: Precision, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
 
 
-def map_on_cores(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def progress(items: Iterable[Item], label: str, unit: str, total: int | None = None) -> Iterable[Item]:
+    """A bar on standard error once the work proves long. A log file gets a line now and then."""
+    interval = 0.5 if sys.stderr.isatty() else 30
+    return tqdm(
+        items,
+        label,
+        total,
+        unit=unit,
+        delay=3,
+        mininterval=interval,
+        maxinterval=60,
+        smoothing=0.02,
+        disable=not ranks.is_main(),
+    )
+
+
+def map_on_cores(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """`map`, in order, with an item a core: much of a photo's work cannot use several."""
     cores = torch.get_num_threads()
-    workers = min(cores, MAX_WORKERS)
+    workers = min(cores, MAX_WORKERS, len(items))
+    if workers <= 1:
+        yield from map(work, items)
+        return
     pool = ThreadPoolExecutor(workers, initializer=_use_threads, initargs=(cores // workers,))
     pending: deque[Future[Result]] = deque()
     try:

@@ -1,6 +1,7 @@
 """Files that are written whole or not at all, and that show when they have been damaged."""
 
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -44,12 +45,18 @@ def tensors_digest(tensors: Tensors) -> str:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a name to write a file or folder to, and move it to `path` once it is complete."""
+def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
+    """Yield a name to write a file or folder to, and move it to `path` once it is complete.
+
+    What is `durable` reaches the disk first, so that it survives a power cut.
+    """
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
+        for written in filter(Path.is_file, [partial, *partial.glob("*")] if durable else []):
+            with written.open("r+b") as file:
+                os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, SafetensorError) as error:
         raise CiteError(f"Cannot write {path}: {reason(error)}.") from error

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable, Iterable
 
 WORD = re.compile(r"[^\W_]+")
 # Soft hyphens and zero-width marks come along when text is pasted; phones curl apostrophes.
@@ -20,6 +21,12 @@ def split_words(text: str) -> list[str]:
 def stems(text: str) -> list[str]:
     """The words without a final s, which is enough to match "dogs" with "dog"."""
     return [word.removesuffix("s") for word in split_words(text)]
+
+
+def foreign_to(texts: Iterable[str]) -> Callable[[str], bool]:
+    """A test for phrases whose last word, the likely noun, none of a photo's texts uses."""
+    used = set(stems(" ".join(texts)))
+    return lambda phrase: used.isdisjoint(stems(phrase)[-1:])
 
 
 def locate_phrases(phrases: list[list[str]], caption: list[str]) -> list[int | None]:

@@ -20,13 +20,14 @@ detector:
   precision: auto  # float32, bfloat16 or int8
 detector_baseline: true  # score the untrained detector beside a model of another recipe
 
-# The paper's settings differ by data set; these are Flickr30K's, but for its rate of 5.0e-5.
+# The paper's settings differ by data set; these are Flickr30K's. Its rate is raised by default.
 paper:
   K: 4
   boxes: 200
   spatial: 5
   batch_size: 200
   lr: 3.0e-4
+  published_lr: 5.0e-5
   l1: 5.0e-5
 
 sampling:
@@ -39,6 +40,7 @@ sampling:
 optim:
   schedule: paper
   lr: ${paper.lr}
+  backbone_lr: 0.0  # above 0, the region backbone is fine-tuned at this rate
   batch_size: ${paper.batch_size}
   average: 0.0  # validate and save a moving average of the weights, over about so many epochs
   patience: 5
@@ -47,7 +49,7 @@ optim:
 # Add any other option of Lightning's Trainer with a plus: +trainer.max_time=00:01:00:00
 trainer:
   accelerator: auto
-  devices: 1
+  devices: 1  # several, or a list of GPUs; torchrun and srun set it themselves
   precision: auto  # 32-true or bf16-mixed
   max_epochs: null  # left to the schedule
   max_steps: -1
@@ -60,6 +62,7 @@ hydra:
     dir: ${run_dir}
   sweep:
     dir: ${run_dir}
+    subdir: ${job_folder:}  # named after the job's settings, so that a rerun finds it
   output_subdir: null  # Hydra would write there before a finished run could be refused
   job:
     chdir: false

@@ -8,6 +8,8 @@ defaults:
   - assign: learned
   - recipe: paper
   - dataset: shapes
+  - system: null  # a row of the paper's Table 1
+  - study: null  # the sweep for one of its tables or figures
   - _self_
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

@@ -12,24 +12,6 @@ from cite.errors import CiteError
 from cite.grounding.run_folder import claim
 
 PROJECT = Path(__file__).parent.parent
-PLUGIN = """
-import torch
-from cite.model import ASSIGNMENTS, Assigner, Assignment
-from cite.model.assignments import ConceptWeights
-
-class Even(Assigner):
-    def __init__(self, concepts):
-        super().__init__()
-        self.concepts = concepts
-
-    def forward(self, features, texts):
-        return ConceptWeights(features.new_full((len(texts), self.concepts), 1 / self.concepts))
-
-@ASSIGNMENTS.register("even")
-class EvenAssignment(Assignment):
-    def build(self, concepts, phrase_size, hidden):
-        return Even(concepts)
-"""
 
 
 def script(name, *arguments, cwd):
@@ -72,28 +54,6 @@ def test_train_then_evaluate_and_never_overwrite(tmp_path):
         and "Traceback" not in refused.stderr
     )
     assert snapshot(tmp_path / "first") == files
-
-
-def test_a_sweep_with_the_users_own_assignment(small, tmp_path):
-    (tmp_path / "mine.py").write_text(PLUGIN)
-    sweep = script(
-        "cite-train",
-        "-m",
-        *small,
-        "plugins=[mine]",
-        "assign.name=even",
-        "model.K=1,3",
-        "run_dir=sweep",
-        cwd=tmp_path,
-    )
-    assert sweep.returncode == 0, sweep.stderr
-    configs = [
-        json.loads(path.read_text()) for path in sorted(tmp_path.glob("sweep/*/model/config.json"))
-    ]
-    assert [(c["network"]["K"], c["assignment"]["name"]) for c in configs] == [
-        (1, "even"),
-        (3, "even"),
-    ]
 
 
 def test_a_busy_run_folder_is_refused(tmp_path):

@@ -2,26 +2,31 @@
 
 import importlib
 import logging
+import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import hydra
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
+from cite import ranks
 from cite.cli.console import command
+from cite.cli.launch import processes
 from cite.errors import CiteError, reason
-from cite.grounding.run_folder import claim
+from cite.grounding.run_folder import NO_EFFECT, AlreadyFinished, claim
 from cite.pipeline.cache import Storage
-from cite.registry import Settings
+from cite.registry import Settings, parse
 from cite.runtime import Precision, choose_device
+from cite.storage import digest
 
 
 class TrainerOptions(Settings):
@@ -30,7 +35,7 @@ class TrainerOptions(Settings):
     model_config = ConfigDict(extra="allow")
 
     accelerator: str = "auto"
-    devices: int | list[int] = 1
+    devices: PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)] = 1
     precision: Precision = "auto"
 
     @field_validator("precision", mode="before")
@@ -40,11 +45,11 @@ class TrainerOptions(Settings):
 
     def device(self) -> torch.device:
         device = choose_device(self.accelerator)
-        if isinstance(self.devices, list) and len(self.devices) == 1 and device.type == "cuda":
-            return choose_device(f"cuda:{self.devices[0]}")
-        if self.devices != 1 or (self.model_extra or {}).get("num_nodes", 1) != 1:
-            raise CiteError("A run uses one device: set trainer.devices to 1, or to [N] for GPU N.")
-        return device
+        if not isinstance(self.devices, list):
+            return device
+        if device.type != "cuda":
+            raise CiteError("A list in trainer.devices names GPUs. For the CPU, give a number.")
+        return device if ranks.count() > 1 else choose_device(f"cuda:{self.devices[0]}")
 
 
 class CommonOptions(Settings):
@@ -62,31 +67,67 @@ class CommonOptions(Settings):
         return self.detector if self.detector_baseline else None
 
 
-@contextmanager
-def hydra_job(config: DictConfig) -> Iterator[tuple[dict[str, Any], Path]]:
-    """The resolved config and the job's own folder, held for as long as the job runs."""
-    folder = Path(HydraConfig.get().runtime.output_dir)
+class Job(NamedTuple):
+    values: dict[str, Any]  # the resolved config
+    folder: Path
+    cluster: Any  # in a run of several processes
+
+
+def run_job(config: DictConfig, work: Callable[[Job], str], resumable: bool = False) -> None:
+    """Hold the job's own folder while `work` runs, and print what that returns."""
+    own_folder = Path(HydraConfig.get().runtime.output_dir)
+    in_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     # Weight decay drives unused weights to denormal numbers, which are slow on Intel CPUs.
     torch.set_flush_denormal(True)
-    try:
-        with command(), claim(folder):
-            values = resolve(config)
-            import_plugins(values["plugins"])
-            yield values, folder
-    finally:
-        with suppress(OSError):
-            folder.rmdir()  # if a refused job left it empty
+    with command(), ExitStack() as stack:
+        stack.callback(_remove_if_empty, own_folder)
+        values = resolve(config)
+        parse(TrainerOptions, values["trainer"], "trainer")
+        cluster = stack.enter_context(processes(values["trainer"], in_sweep))
+        folder = ranks.gather(own_folder)[0]  # each process has its own time in the default name
+        try:
+            ranks.on_main(lambda: stack.enter_context(claim(folder, values if resumable else None)))
+        except AlreadyFinished:
+            if not in_sweep:
+                raise
+            print(f"Skipped, since it has finished: {folder}")
+            return
+        import_plugins(values["plugins"])
+        outcome = work(Job(values, folder, cluster))
+        if ranks.is_main():
+            print(outcome)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def job_folder() -> str:
+    """A name for a sweep's job that depends on its overrides, and not on its place in the sweep."""
+    overrides = [
+        override
+        for override in HydraConfig.get().overrides.task
+        if override.lstrip("+").partition("=")[0] not in NO_EFFECT
+    ]
+    settings = dict(sorted(override.lstrip("+").partition("=")[::2] for override in overrides))
+    shown = (f"{key.rpartition('.')[2]}-{value}" for key, value in settings.items())
+    # Without "=" and ",", which Hydra would take as its own in checkpoint=THE_FOLDER.
+    name = "_".join(part for part in shown if re.fullmatch(r"[\w.-]{1,40}", part, re.ASCII))
+    return f"{name[-120:]}_{digest(settings)[:6]}".lstrip("_.-")
+
+
+OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
     try:
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
-        raise CiteError(
-            f"Give a value for {error.full_key}, as in {error.full_key}=PATH."
-        ) from error
+        keys = ", ".join(sorted(OmegaConf.missing_keys(config)))
+        raise CiteError(f"Give a value for {keys}, as in {error.full_key}=PATH.") from error
     except OmegaConfBaseException as error:
         raise CiteError(f"{error.full_key}: {reason(error)}") from error
     return values

@@ -3,22 +3,19 @@
 import json
 import logging
 from argparse import Namespace
-from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
-from tqdm import tqdm
-
-from cite.drawing import PALETTE, Mark, draw_boxes, save_picture
+from cite.cli.pictures import check_out, draw_on
+from cite.drawing import PALETTE, Mark
 from cite.errors import CiteError, PhotoError
-from cite.grounding.grounder import Hit, check_request, load
-from cite.images import SUFFIXES, photo_size, read_photo
-from cite.runtime import map_on_cores
+from cite.grounding.grounder import EncodedPhoto, Hit, check_request, load
+from cite.images import photo_files, photo_size
+from cite.runtime import map_on_cores, progress
 from cite.words import locate_phrases, split_words
 
 log = logging.getLogger(__name__)
 
-LARGEST_PICTURE = 2048
 
 
 def run(options: Namespace) -> None:
@@ -27,13 +24,13 @@ def run(options: Namespace) -> None:
     photos = _photos_in(options.image) if many else [options.image]
     if not many:
         photo_size(options.image)  # a wrong name should not wait for the model
-    _check_out(options.out, options.image)
+    check_out(options.out, options.image)
     grounder = load(options.checkpoint, options.device)
     if options.caption:
         _warn_about_caption(options.phrases, options.caption, grounder.model.network.reads_captions)
     grounder.encoders.prepare()
 
-    def encode(path: Path) -> object:
+    def encode(path: Path) -> EncodedPhoto | None:
         try:
             return grounder.encode(path)
         except PhotoError as error:
@@ -43,9 +40,9 @@ def run(options: Namespace) -> None:
             return None
 
     rows, unreadable = [], 0
-    encoded: Iterable = map_on_cores(encode, photos) if many else map(encode, photos)
+    encoded = map_on_cores(encode, photos)
     for path, photo in zip(
-        photos, tqdm(encoded, total=len(photos), unit="photo", delay=3), strict=True
+        photos, progress(encoded, "Grounding", "photo", len(photos)), strict=True
     ):
         if photo is None:
             unreadable += 1
@@ -65,24 +62,10 @@ def run(options: Namespace) -> None:
 
 
 def _photos_in(folder: Path) -> list[Path]:
-    photos = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in SUFFIXES
-        and path.is_file()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+    photos = sorted(Path(entry.path) for entry in photo_files(folder))
     if not photos:
         raise CiteError(f"{folder} holds no photos.")
     return photos
-
-
-def _check_out(out: Path | None, image: Path) -> None:
-    if out and (
-        out.resolve().is_relative_to(image.resolve())
-        or (out.exists() and image.exists() and out.samefile(image))
-    ):
-        raise CiteError(f"--out {out} would write over or among the photos. Choose another place.")
 
 
 def _warn_about_caption(phrases: list[str], caption: str, reads_captions: bool) -> None:
@@ -100,7 +83,6 @@ def _line(hit: Hit) -> str:
 
 
 def _draw(path: Path, hits: list[Hit], phrases: list[str], out: Path) -> None:
-    photo = read_photo(path)
     marks = [
         Mark(
             hit.box,
@@ -109,4 +91,4 @@ def _draw(path: Path, hits: list[Hit], phrases: list[str], out: Path) -> None:
         )
         for hit in hits
     ]
-    save_picture(draw_boxes(photo, marks, min(max(photo.size), LARGEST_PICTURE)), out)
+    draw_on(path, marks, out)

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from cite.cli.console import command
 
+DEVICES = "auto, cpu, cuda or cuda:N"
+METHODS = "default, global, gclip, gclip-enclosing, gclip-triplets, comclip-softmax, comclip-sum"
+
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -32,7 +35,44 @@ def build_parser() -> argparse.ArgumentParser:
     ground.add_argument(
         "--out", type=Path, metavar="PICTURE", help="draw the boxes; for a folder, into a folder"
     )
-    ground.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    ground.add_argument("--device", default="auto", help=DEVICES)
+
+    match = add("match", "score how well a photo and a caption agree")
+    match.add_argument("image", type=Path, metavar="IMAGE")
+    match.add_argument("caption", metavar="CAPTION")
+    match.add_argument(
+        "--out", type=Path, metavar="PICTURE", help="draw each entity's box and weight"
+    )
+
+    search = add("search", "rank a folder's photos against a caption")
+    search.add_argument("folder", type=Path, metavar="FOLDER")
+    search.add_argument("caption", metavar="CAPTION")
+    search.add_argument("--top", type=int, default=10, metavar="N", help="(default: 10)")
+    search.add_argument(
+        "--rerank", type=int, metavar="N", help="photos to re-rank (default: 10, or all of --top)"
+    )
+    for subparser in (match, search):
+        subparser.add_argument("--method", default="default", help=METHODS)
+        subparser.add_argument(
+            "--triplet", action="append", metavar="S,V,O", help="in place of the decomposer"
+        )
+
+    bench = add("bench", "compare the matching methods on a benchmark")
+    bench.add_argument("benchmark", choices=("comvg", "svo", "flickr30k", "coco"))
+    bench.add_argument("root", type=Path, metavar="ROOT")
+    bench.add_argument("--images", type=Path, metavar="DIR", help="the photos, if elsewhere")
+    bench.add_argument("--methods", default="gclip,default", help=f"with commas: {METHODS}")
+    bench.add_argument("--split", help="for retrieval (default: test, and val for coco)")
+    bench.add_argument("--seed", type=int, default=0, help="for --paper")
+    for flag, summary in {
+        "--paper": "retrieve among 1,000 photos, with one caption each",
+        "--given-triplets": "use the file's true triplets in place of the decomposer",
+        "--fetch": "download SVO-Probes' photos from the addresses in its file",
+        "--allow-private": "let those addresses be on your own machine or network",
+    }.items():
+        bench.add_argument(flag, action="store_true", help=summary)
+    for subparser in (match, search, bench):
+        _add_matcher_options(subparser)
 
     check = add("check", "count a data set and find its faults, before any long work")
     check.add_argument(
@@ -54,6 +94,9 @@ def build_parser() -> argparse.ArgumentParser:
         help="skip the cache estimate, which loads the encoders",
     )
 
+    report = add("report", "write the tables and plots of a run or a sweep into its folder")
+    report.add_argument("folder", type=Path, metavar="RUN_OR_SWEEP")
+
     cache = add("cache", "show the feature cache, or prune it")
     cache.add_argument("action", nargs="?", choices=("show", "prune"), default="show")
     cache.add_argument("keys", nargs="*", metavar="KEY", help="groups to prune, as shown")
@@ -65,13 +108,28 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_matcher_options(parser: argparse.ArgumentParser) -> None:
+    models = parser.add_argument_group("models, by hub name or folder")
+    models.add_argument("--encoder", help="CLIP, OpenCLIP, SigLIP (default), BLIP or BLIP-2")
+    models.add_argument(
+        "--detector", help="OWL-ViT (default), OWLv2, Grounding DINO, a CITE model or bundled"
+    )
+    models.add_argument("--llm", metavar="MODEL", help="a chat model to decompose captions")
+    models.add_argument("--llm-url", metavar="URL", help="its OpenAI-compatible endpoint")
+    models.add_argument("--llm-timeout", type=float, metavar="SECONDS", help="(default: 60)")
+    models.add_argument("--device", help=DEVICES)
+    models.add_argument("--precision", choices=("auto", "float32", "bfloat16", "int8"))
+    models.add_argument("--cache-dir", type=Path, metavar="DIR")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = build_parser()
     options, rest = parser.parse_known_args(arguments)
     # argparse stops filling a list at the first option, as in `ground a.jpg cat --json dog`.
-    listed = {"ground": "phrases", "check": "overrides", "cache": "keys"}[options.command]
-    if any(word.startswith("-") for word in rest):
+    listed = {"ground": "phrases", "check": "overrides", "cache": "keys"}.get(options.command)
+    if any(word.startswith("-") or not listed for word in rest):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    getattr(options, listed).extend(rest)
+    if listed:
+        getattr(options, listed).extend(rest)
     with command():
         import_module(f"cite.cli.{options.command}").run(options)

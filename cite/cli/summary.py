@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from cite.grounding.evaluation import EXAMPLES, METRICS
-from cite.grounding.run_folder import MODEL
+from cite.grounding.run_folder import EXAMPLES, METRICS, MODEL
 
 BASELINES = {
     "detector": "Baseline: the untrained detector",

@@ -1,17 +1,20 @@
 """The command behind train.py and cite-train."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import hydra
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from cite.cli.config import CommonOptions, hydra_job, typed_keys
+from cite import ranks
+from cite.cli.config import CommonOptions, Job, run_job, typed_keys
 from cite.cli.summary import describe
 from cite.datasets import DATASETS
 from cite.errors import CiteError
 from cite.features.encoders import GROUPS, EncoderSettings
 from cite.grounding.grounder import find_model
+from cite.grounding.run_folder import write_settings
 from cite.model import ASSIGNMENTS, NETWORKS
 from cite.pipeline.cache import Cache
 from cite.registry import parse
@@ -34,10 +37,13 @@ class TrainOptions(CommonOptions):
 
 
 def run(config: DictConfig) -> None:
-    with hydra_job(config) as (values, folder):
-        experiment = experiment_from(values, typed_keys())
-        OmegaConf.save(config, folder / "config.yaml", resolve=True)
-        print(describe(train(experiment, folder), folder))
+    run_job(config, _train, resumable=True)
+
+
+def _train(job: Job) -> str:
+    experiment = replace(experiment_from(job.values, typed_keys()), cluster=job.cluster)
+    ranks.on_main(lambda: write_settings(job.folder, job.values))
+    return describe(train(experiment, job.folder), job.folder)
 
 
 def experiment_from(values: dict[str, Any], typed: Sequence[str] = ()) -> Experiment:
@@ -76,6 +82,7 @@ def experiment_from(values: dict[str, Any], typed: Sequence[str] = ()) -> Experi
         logger=options.logger,
         trainer=trainer,
         seed=options.seed,
+        devices=options.trainer.devices,
     )
 
 

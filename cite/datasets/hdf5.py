@@ -1,41 +1,73 @@
 """The annotations in the CITE authors' feature files, which hold no photos."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import h5py
 
-from cite.boxes import from_inclusive
+from cite.boxes import Box, from_inclusive
 from cite.datasets.base import DATASETS, SPLITS, Dataset, Phrase, Sample
+from cite.datasets.flickr30k import LAYOUT, Flickr30k
 from cite.errors import CiteError, reason
+from cite.words import split_words
 
 
 @DATASETS.register("hdf5")
 class Hdf5(Dataset):
     normalise: bool = True  # L2-normalise the visual part of each region's features
+    entities: Path | None = None  # the Flickr30K Entities annotations, for the categories
 
     def path(self, split: str) -> Path:
         return self.root / f"{split}_imfeats.h5"
 
     def sources(self) -> list[Path]:
+        return [*self._feature_files(), *(self._annotations.sources() if self.entities else ())]
+
+    @property
+    def _annotations(self) -> Flickr30k:
+        assert self.entities
+        if not (self.entities.expanduser() / "Sentences").is_dir():
+            raise CiteError(f"dataset.entities={self.entities} must be a folder with {LAYOUT}.")
+        return Flickr30k(root=self.entities)
+
+    def _feature_files(self) -> list[Path]:
         paths = [self.path(split) for split in SPLITS if self.path(split).exists()]
         if not paths:
             raise self.wrong_root("has no feature files", "train_, val_ and test_imfeats.h5")
         return paths
 
     def read(self) -> Iterator[tuple[str, Sample]]:
-        for path in self.sources():
+        annotated = self._annotations.read() if self.entities else ()
+        mentions = {sample.id: sample.phrases for _, sample in annotated}
+        for path in self._feature_files():
             phrases: dict[str, list[Phrase]] = defaultdict(list)
             with explaining(path), h5py.File(path) as file:
                 for photo, phrase, pair in zip(*read_strings(file["pairs"]), strict=True):
                     box = from_inclusive(
                         file[f"{photo}_{phrase}_{pair}"][()].ravel()[-4:], origin=1
                     )
-                    phrases[photo].append(Phrase(phrase_text(phrase), [box]))
+                    text = phrase_text(phrase)
+                    categories = find_categories(text, box, mentions.get(photo, ()))
+                    if self.entities and not categories:
+                        self.note("phrases that dataset.entities lacks, left without a category")
+                    phrases[photo].append(Phrase(text, [box], categories))
             split = path.name.removesuffix("_imfeats.h5")
             yield from ((split, Sample(photo, "", None, found)) for photo, found in phrases.items())
+
+
+def find_categories(text: str, box: Box, mentions: Sequence[Phrase]) -> Sequence[str]:
+    """Those of the mention with this box and the most of these words: the files drop stop words."""
+    words = set(split_words(text))
+    same_box = [mention for mention in mentions if math.dist(mention.targets[0], box) <= 2]
+
+    def agreement(mention: Phrase) -> tuple[int, int]:
+        own = set(split_words(mention.text))
+        return len(words & own), -len(own)
+
+    return max(same_box, key=agreement).categories if same_box else ()
 
 
 def read_strings(strings: h5py.Dataset) -> list:

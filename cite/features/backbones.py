@@ -19,6 +19,7 @@ from cite.features.hub import Snapshot, snapshot
 from cite.features.x86 import Int8Linear, replace_linear_layers
 from cite.images import fit_longer_side
 from cite.runtime import EncoderPrecision, choose_encoder_precision
+from cite.storage import read_tensors
 
 SMALLEST_SIDE = 32  # one cell of the coarsest feature map
 BOXES_AT_ONCE = 512
@@ -31,18 +32,21 @@ class Backbone(RegionEncoder):
     model: str = "vgg16.tv_in1k"
     revision: str | None = None
     weights: Path | None = None  # your own state dict, in place of the hub's
+    tuned: Path | None = None  # written by fine-tuning
     side: int = Field(default=416, ge=SMALLEST_SIDE, le=2048)  # the photo's longer side
     grid: int = Field(default=2, ge=1, le=7)
     normalise: bool = True
     precision: EncoderPrecision = "auto"
 
-    files: ClassVar[tuple[str, ...]] = ("weights",)
+    files: ClassVar[tuple[str, ...]] = ("weights", "tuned")
 
     def prepare(self) -> None:
         _ = self.network
 
     def saved_settings(self) -> dict[str, Any]:
-        return super().saved_settings() | {"revision": None if self.weights else self.hub.revision}
+        revision = None if self.weights or self.tuned else self.hub.revision
+        unused = set() if self.tuned else {"tuned"}
+        return self.model_dump(mode="json", exclude=unused) | {"revision": revision}
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"precision": self.chosen_precision}
@@ -74,20 +78,37 @@ class Backbone(RegionEncoder):
             raise CiteError(f"{self.model} has no pretrained weights. Set regions.weights.")
         return snapshot(self.recipe.hf_hub_id, self.revision)
 
-    @cached_property
-    def network(self) -> nn.Module:
+    def _load(self) -> nn.Module:
         import timm
 
-        weights = self.weights or self.hub.folder / "model.safetensors"
+        weights = self.tuned or self.weights or self.hub.folder / "model.safetensors"
         is_vgg = self.recipe.architecture.startswith("vgg")
         options = {"num_classes": 0} if is_vgg else {"features_only": True, "out_indices": (-1,)}
         try:
             source = {"file": str(weights), "custom_load": False}
-            model = timm.create_model(self.model, True, pretrained_cfg_overlay=source, **options)
+            pretrained = not self.tuned
+            model = timm.create_model(
+                self.model, pretrained, pretrained_cfg_overlay=source, **options
+            )
+            network = FastRcnn(model) if is_vgg else PooledMap(model, self.grid)
+            if self.tuned:
+                network.load_state_dict(read_tensors(self.tuned))
         except Exception as error:  # timm passes on whatever the file's loader raises
             raise CiteError(f"Cannot load {weights} into {self.model}: {reason(error)}") from error
-        network = FastRcnn(model) if is_vgg else PooledMap(model, self.grid)
-        network.eval().requires_grad_(False).to(self._device, self.dtype)
+        return network.eval()
+
+    def trainable(self) -> nn.Module:
+        """A float32 copy to fine-tune. As in Fast R-CNN, VGG's first two stages stay frozen."""
+        network = self._load()
+        if isinstance(network, FastRcnn):
+            layers = network.convolutions
+            pools = [at for at, layer in enumerate(layers) if isinstance(layer, nn.MaxPool2d)]
+            layers[: pools[1]].requires_grad_(False)
+        return network
+
+    @cached_property
+    def network(self) -> nn.Module:
+        network = self._load().requires_grad_(False).to(self._device, self.dtype)
         if isinstance(network, FastRcnn) and self.chosen_precision == "int8":
             network.speed_up_for_x86()
         elif isinstance(network, FastRcnn):
@@ -96,17 +117,23 @@ class Backbone(RegionEncoder):
 
     @torch.inference_mode()
     def encode(self, photo: Image.Image, boxes: Tensor) -> Tensor:
+        unit_boxes = (boxes / extent(photo.size, boxes)).to(self._device)
+        pixels = self.pixels(photo)[None].to(self._device, self.dtype)
+        return self.finish(self.network(pixels, unit_boxes))
+
+    def pixels(self, photo: Image.Image) -> Tensor:
         if self.recipe.fixed_input_size:
             small = photo.resize(self.recipe.input_size[:0:-1], Image.Resampling.BICUBIC)
         else:
             small = fit_longer_side(photo, self.side, SMALLEST_SIDE)
-        pixels = normalize(to_tensor(small), self.recipe.mean, self.recipe.std)
-        unit_boxes = (boxes / extent(photo.size, boxes)).to(self._device)
-        features = self.network(pixels[None].to(self._device, self.dtype), unit_boxes).float()
-        return F.normalize(features) if self.normalise else features
+        return normalize(to_tensor(small), self.recipe.mean, self.recipe.std)
+
+    def finish(self, features: Tensor) -> Tensor:
+        return F.normalize(features.float()) if self.normalise else features.float()
 
     def departures(self) -> list[str]:
         weights = "the user's weights" if self.weights else "its classification weights"
+        weights = "fine-tuned weights" if self.tuned else weights
         found = [
             f"regions: {self.model} with {weights} at {self.side} pixels, not a PASCAL Fast R-CNN"
         ]

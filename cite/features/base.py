@@ -49,6 +49,9 @@ class Encoder(Component):
 
 
 class Proposer(Encoder):
+    # Whether it has a setting `count`, and a smaller one gives the first boxes of a larger.
+    nested: ClassVar[bool] = False
+
     @abstractmethod
     def propose(self, photo: Image.Image, photo_id: str) -> Regions:
         """At least one box, best first."""

@@ -32,6 +32,7 @@ class EdgeBoxes(Proposer):
     edge_model: Path | None = None  # a structured forest, such as OpenCV's model.yml.gz
 
     files: ClassVar[tuple[str, ...]] = ("edge_model",)
+    nested: ClassVar[bool] = True
 
     def prepare(self) -> None:
         _ = self.forest

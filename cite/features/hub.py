@@ -1,5 +1,6 @@
 """Find a pretrained model's files, on the Hugging Face hub or in a folder."""
 
+import json
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -9,20 +10,28 @@ from cite.errors import CiteError, reason
 from cite.storage import digest, file_digest
 
 # Weights in any other format can run code as they load.
-PATTERNS = ["*.json", "*.txt", "*.model", "model*.safetensors"]
+PATTERNS = ("*.json", "*.txt", "*.model", "model*.safetensors")
 
 
 class Snapshot(NamedTuple):
     folder: Path
     revision: str  # the hub's commit, or a digest of a local folder
 
+    @property
+    def model_type(self) -> str:
+        """As transformers names it, or "" for another kind of folder."""
+        try:
+            return json.loads((self.folder / "config.json").read_bytes())["model_type"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return ""
 
-def snapshot(model: str, revision: str | None) -> Snapshot:
+
+def snapshot(model: str, revision: str | None, patterns: tuple[str, ...] = PATTERNS) -> Snapshot:
     folder = Path(model).expanduser()
     if not folder.is_dir():
-        folder = download(model, revision)
+        folder = download(model, revision, patterns)
         return Snapshot(folder, folder.name)
-    files = sorted(path for pattern in PATTERNS for path in folder.glob(pattern))
+    files = sorted(path for pattern in patterns for path in folder.glob(pattern))
     found = digest([(path.name, file_digest(path)) for path in files])
     if revision not in (None, found):
         raise CiteError(f"The files in {folder} are not those that the model was trained with.")
@@ -30,7 +39,7 @@ def snapshot(model: str, revision: str | None) -> Snapshot:
 
 
 @cache
-def download(model: str, revision: str | None, patterns: tuple[str, ...] = tuple(PATTERNS)) -> Path:
+def download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     """A hub repository's folder. What is already downloaded needs no network."""
     from huggingface_hub import snapshot_download
 

@@ -1,7 +1,7 @@
 """Proposals that another program wrote: `<folder>/<photo id>.txt`, a box a line, best first."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ class ProposalFiles(Proposer):
     folder: Path
     count: int = Field(default=200, ge=1, le=10_000)
     corners: Literal["exclusive", "inclusive0", "inclusive1"] = "exclusive"
+
+    nested: ClassVar[bool] = True
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"folder": None}  # each file's contents are in the key

@@ -1,16 +1,18 @@
 """How a model scores phrases that are not in a photo, which are taken from other photos."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from cite import ranks
 from cite.datasets import Phrase, Sample
 from cite.grounding.calibration import Calibration, fit_calibration, labelled
 from cite.grounding.saved import Model
 from cite.pipeline.batches import FeatureSplit, build_queries
-from cite.words import stems
+from cite.words import foreign_to
 
 FOREIGN_PHRASES = 6  # a photo
 MAX_PHOTOS = 1000
@@ -26,41 +28,49 @@ def foreign_phrases(sample: Sample, donor: Sample) -> list[Phrase]:
 
     Annotators name only part of a photo, so a few of these are in it after all.
     """
-    own = {stem for phrase in sample.phrases for stem in stems(f"{phrase.text} {phrase.caption}")}
-    texts = [p.text for p in donor.phrases if p.boxes and own.isdisjoint(stems(p.text)[-1:])]
+    is_foreign = foreign_to(f"{phrase.text} {phrase.caption}" for phrase in sample.phrases)
+    texts = [phrase.text for phrase in donor.phrases if phrase.boxes and is_foreign(phrase.text)]
     return [Phrase(text, []) for text in texts[:FOREIGN_PHRASES]]
 
 
-def presence_logits(model: Model, split: FeatureSplit) -> PresenceLogits:
-    """The best logit of the photos' own phrases, and of foreign and annotated absent ones."""
-    logits, present = [], []
-    for places in _first_batches(split):
+def presence_logits(
+    model: Model, split: FeatureSplit, own: Sequence[tuple[float, bool]] | None = None
+) -> PresenceLogits:
+    """The best logit of the photos' own phrases, and of foreign and annotated absent ones.
+
+    `own` holds each own phrase's logit and whether it is present, if they are already known.
+    """
+
+    def score(places: list[int]) -> list[tuple[float, bool]]:
         donors = split.samples([(place + len(split) // 2) % len(split) for place in places])
-        asked = [
-            [*sample.phrases, *foreign_phrases(sample, donor)]
-            for sample, donor in zip(split.samples(places), donors, strict=True)
-        ]
-        queries = build_queries([split.regions(place) for place in places], asked, split.phrases)
-        logits += model.answer(queries).logits.amax(1).tolist()
-        present += [bool(phrase.boxes) for phrases in asked for phrase in phrases]
-    values, mask = np.array(logits, np.float32), np.array(present)
+        asked = {
+            place: phrases
+            for place, sample, donor in zip(places, split.samples(places), donors, strict=True)
+            if (phrases := [*(sample.phrases if own is None else ()), *foreign_phrases(sample, donor)])
+        }
+        if not asked:
+            return []
+        photos = [split.regions(place) for place in asked]
+        logits = model.answer(build_queries(photos, list(asked.values()), split.phrases)).logits
+        present = [bool(phrase.boxes) for phrases in asked.values() for phrase in phrases]
+        return list(zip(logits.amax(1).tolist(), present, strict=True))
+
+    batches = [places for places in split.scoring_batches() if places[0] < MAX_PHOTOS]
+    rows = list(chain(own or (), *ranks.map_shared(score, batches)))
+    values, mask = np.array([row[0] for row in rows], np.float32), np.array([row[1] for row in rows])
     return PresenceLogits(values[mask], values[~mask])
-
-
-def _first_batches(split: FeatureSplit) -> Iterator[list[int]]:
-    return (places for places in split.scoring_batches() if places[0] < MAX_PHOTOS)
 
 
 def calibrate(model: Model, val: FeatureSplit) -> Calibration:
     return fit_calibration(*presence_logits(model, val))
 
 
-def measure_absence(model: Model, split: FeatureSplit) -> dict[str, float] | None:
+def measure_absence(model: Model, split: FeatureSplit, own: Sequence[tuple[float, bool]]) -> dict[str, float] | None:
     from sklearn.metrics import roc_auc_score
 
     calibration = model.config.calibration
     present, absent = (
-        calibration.scores(torch.from_numpy(part)).numpy() for part in presence_logits(model, split)
+        calibration.scores(torch.from_numpy(part)).numpy() for part in presence_logits(model, split, own)
     )
     if not len(present) or not len(absent):
         return None

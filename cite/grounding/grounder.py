@@ -100,11 +100,11 @@ class Grounder:
 def check_request(phrases: str | Iterable[str], caption: str | None, top: int) -> list[str]:
     texts = [phrases] if isinstance(phrases, str) else list(phrases)
     for number, text in enumerate(texts, start=1):
-        _check_text(text, f"Phrase {number}")
+        check_text(text, f"Phrase {number}")
         if not normalise(text):
             raise CiteError(f"Phrase {number} is empty. Say what to look for, such as 'a red hat'.")
     if caption:
-        _check_text(caption, "The caption")
+        check_text(caption, "The caption")
         if len(texts) > PHRASES_AT_ONCE:
             raise CiteError(f"A caption can have at most {PHRASES_AT_ONCE} phrases.")
     if not isinstance(top, int) or top < 1:
@@ -112,7 +112,7 @@ def check_request(phrases: str | Iterable[str], caption: str | None, top: int) -
     return texts
 
 
-def _check_text(text: object, name: str) -> None:
+def check_text(text: object, name: str) -> None:
     if not isinstance(text, str):
         raise CiteError(f"{name} must be text, not {type(text).__name__}.")
     if len(text) > MAX_CHARACTERS:

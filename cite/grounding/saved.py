@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from pydantic import Field, PositiveInt
+from torch import Tensor
 
 from cite.errors import CiteError, DamagedFileError, reason
 from cite.features import Encoders
@@ -65,13 +66,19 @@ class Model:
             boxes, logits = self.network.answer(queries.to(self.device), with_captions)
         return Answers(boxes.cpu(), logits.cpu())
 
+    @torch.inference_mode()
+    def concept_weights(self, queries: Queries) -> Tensor:
+        """(Q, K): how each query is spread over the embeddings."""
+        features = queries.phrases.to(self.device).float()
+        return self.network.assigner(features, queries.texts).weights.cpu()[queries.phrase_of]
+
     def weights_digest(self) -> str:
         return tensors_digest(
             {name: value.cpu() for name, value in self.network.state_dict().items()}
         )
 
     def save(self, folder: Path) -> None:
-        with replacing(folder) as partial:
+        with replacing(folder, durable=True) as partial:
             write_tensors(partial / WEIGHTS, self.network.state_dict())
             if self.text_file:
                 # A link, so that a sweep's runs share one PCA projection on disk.

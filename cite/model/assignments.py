@@ -1,9 +1,9 @@
-"""The four ways to spread a phrase over the K concept embeddings."""
+"""The ways to spread a phrase over the K concept embeddings."""
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from pydantic import Field
@@ -26,7 +26,7 @@ class TrainingPhrases(NamedTuple):
 
 class ConceptWeights(NamedTuple):
     weights: Tensor  # (N, K)
-    logits: Tensor | None = None  # what the L1 term applies to, if the weights are learned
+    logits: Tensor | None = None  # what the penalty applies to, if the weights are learned
 
 
 class Assigner(nn.Module, ABC):
@@ -37,6 +37,14 @@ class Assigner(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, features: Tensor, texts: Sequence[str]) -> ConceptWeights: ...
+
+    def penalty(self, logits: Tensor) -> Tensor:
+        """(N, K) -> (N,): what lambda multiplies. The paper's is the L1 norm."""
+        return logits.abs().sum(1)
+
+    def mean_penalty(self, logits: Tensor | None, phrase_of: Tensor) -> Tensor | float:
+        """Over a batch's queries. Fixed assignments have none."""
+        return 0.0 if logits is None else self.penalty(logits)[phrase_of].mean()
 
 
 class Assignment(Component):
@@ -53,27 +61,43 @@ ASSIGNMENTS: Registry[Assignment] = Registry("assign")
 
 @ASSIGNMENTS.register("learned")
 class Learned(Assignment):
+    penalty: Literal["l1", "entropy"] = "l1"
+    hard: bool = False  # attend to one embedding alone
+
     def build(self, concepts: int, phrase_size: int, hidden: int) -> Assigner:
         # K=1 is the Similarity Network, which has no concept weight branch.
-        return ConceptWeightBranch(concepts, phrase_size, hidden) if concepts > 1 else ByHash(1, 0)
+        if concepts == 1:
+            return ByHash(1, 0)
+        return ConceptWeightBranch(self, concepts, phrase_size, hidden)
 
 
 class ConceptWeightBranch(Assigner):
-    def __init__(self, concepts: int, phrase_size: int, hidden: int) -> None:
+    def __init__(self, settings: Learned, concepts: int, phrase_size: int, hidden: int) -> None:
         super().__init__()
+        self.settings = settings
         self.layers = nn.Sequential(Block(phrase_size, hidden), nn.Linear(hidden, concepts))
 
     def forward(self, features: Tensor, texts: Sequence[str]) -> ConceptWeights:
         logits = self.layers(features).float()
-        return ConceptWeights(logits.softmax(1), logits)
+        if not self.settings.hard:
+            return ConceptWeights(logits.softmax(1), logits)
+        if self.training:  # one embedding is drawn, and the gradient is the soft choice's
+            return ConceptWeights(F.gumbel_softmax(logits, hard=True), logits)
+        return ConceptWeights(F.one_hot(logits.argmax(1), logits.shape[1]).float(), logits)
+
+    def penalty(self, logits: Tensor) -> Tensor:
+        if self.settings.penalty == "l1":
+            return super().penalty(logits)
+        return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
 
 
 @ASSIGNMENTS.register("kmeans")
 class KMeans(Assignment):
     seed: int = Field(default=0, ge=0)
+    soft: bool = False  # weigh every embedding by how near its centre is
 
     def build(self, concepts: int, phrase_size: int, hidden: int) -> Assigner:
-        return NearestCentre(concepts, phrase_size, self.seed)
+        return (NearCentres if self.soft else NearestCentre)(concepts, phrase_size, self.seed)
 
 
 class NearestCentre(Assigner):
@@ -100,6 +124,15 @@ class NearestCentre(Assigner):
         return ConceptWeights(F.one_hot(nearest, len(self.centres)).float())
 
 
+class NearCentres(NearestCentre):
+    """A softmax of the squared distances, in units of their spread over the centres."""
+
+    def forward(self, features: Tensor, texts: Sequence[str]) -> ConceptWeights:
+        distances = torch.cdist(features.float(), self.centres).square()
+        spread = distances.std(1, correction=0, keepdim=True).clamp_min(1e-12)
+        return ConceptWeights((-distances / spread).softmax(1))
+
+
 @ASSIGNMENTS.register("random")
 class Random(Assignment):
     seed: int = Field(default=0, ge=0)
@@ -118,8 +151,8 @@ class ByHash(Assigner):
 
     def forward(self, features: Tensor, texts: Sequence[str]) -> ConceptWeights:
         chosen = [int(digest(self.seed, text), 16) % self.concepts for text in texts]
-        chosen_rows = torch.tensor(chosen, dtype=torch.long, device=features.device)
-        return ConceptWeights(F.one_hot(chosen_rows, self.concepts).float())
+        weights = F.one_hot(torch.tensor(chosen, dtype=torch.long), self.concepts).float()
+        return ConceptWeights(weights.to(features.device, non_blocking=True))
 
 
 @ASSIGNMENTS.register("coarse")
@@ -176,7 +209,7 @@ class ByDictionary(Assigner):
         weights = torch.zeros(len(texts), self.concepts)
         for row, text in enumerate(texts):
             weights[row, self._look_up(text)] = 1
-        return ConceptWeights(weights.to(features.device))
+        return ConceptWeights(weights.to(features.device, non_blocking=True))
 
     def _look_up(self, text: str) -> list[int]:
         if text in self.table["phrases"]:

@@ -12,11 +12,6 @@ def logistic_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return F.softplus(-labels * logits.float()).sum() / max(len(labels), 1)
 
 
-def concept_l1(logits: Tensor | None, phrase_of: Tensor) -> Tensor | float:
-    """The mean over queries of the concept logits' L1 norm. Fixed assignments have none."""
-    return 0.0 if logits is None else logits.abs().sum(1)[phrase_of].mean()
-
-
 def ranking_loss(logits: Tensor, overlaps: Tensor, spread: float) -> Tensor:
     """A softmax loss over each query's candidates (Q, C), for queries that have a hit among them.
 

@@ -12,7 +12,7 @@ from cite.model.assignments import Assignment
 from cite.model.base import NETWORKS, Architecture, Network
 from cite.model.captions import JointScorer, find_mentions
 from cite.model.layers import Block, BoxAttention, ConceptEmbeddings, mlp, silent
-from cite.model.losses import box_loss, concept_l1, concept_overlap, logistic_loss, ranking_loss
+from cite.model.losses import box_loss, concept_overlap, logistic_loss, ranking_loss
 from cite.model.records import Answers, Queries
 from cite.model.shortlist import (
     CUES,
@@ -24,7 +24,7 @@ from cite.model.shortlist import (
     sides,
 )
 from cite.model.voting import vote
-from cite.words import stems
+from cite.words import foreign_to
 
 JOINT_CANDIDATES = 10
 SCORE_GAIN = 3  # lets a classifier that starts at zero reach the detector's scale in few steps
@@ -232,7 +232,7 @@ class RankerNetwork(Network):
         foreign = self.detect(queries, embedded, *_foreign_pairs(queries)).presence
         labels = torch.cat([own, -torch.ones_like(foreign)])
         total = total + logistic_loss(torch.cat([detections.presence[pair_of], foreign]), labels)
-        return total + self.settings.l1 * concept_l1(ranking.concept_logits, queries.phrase_of)
+        return total + self.settings.l1 * self.assigner.mean_penalty(ranking.concept_logits, queries.phrase_of)
 
     @torch.no_grad()
     def answer(self, queries: Queries, with_captions: bool = False) -> Answers:
@@ -291,12 +291,12 @@ def _foreign_pairs(queries: Queries) -> tuple[Tensor, Tensor]:
         texts[photo] |= {queries.texts[phrase], caption}
     pairs = []
     for photo, own in enumerate(texts):
-        used = set(stems(" ".join(own)))
+        is_foreign = foreign_to(own)
         donor = sorted(asked[(photo + 1) % len(asked)] - asked[photo])
         pairs += [
             (photo, phrase)
             for phrase in donor
-            if used.isdisjoint(stems(queries.texts[phrase])[-1:])
+            if is_foreign(queries.texts[phrase])
         ]
     photo_of, phrase_of = queries.photo_of.new_tensor(pairs).view(-1, 2).T
     return photo_of, phrase_of

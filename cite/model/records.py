@@ -1,6 +1,8 @@
 """What networks take and give."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import compress
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -18,9 +20,15 @@ class _Movable:
             value = getattr(self, field.name)
             if isinstance(value, Tensor):
                 moved[field.name] = value.to(device, non_blocking=True)
-            elif value and isinstance(value[0], Regions):
-                moved[field.name] = [regions.to(device) for regions in value]
+            elif value and isinstance(value[0], Regions | Tensor):
+                moved[field.name] = [item.to(device) for item in value]
         return replace(self, **moved)
+
+    def pin_memory(self) -> Self:
+        """Called by the data loader, so that the copy to a GPU need not be waited for."""
+        tensors = {name: v for name, v in vars(self).items() if isinstance(v, Tensor)}
+        pinned: dict[str, Any] = {name: value.pin_memory() for name, value in tensors.items()}
+        return replace(self, **pinned)
 
 
 @dataclass
@@ -54,6 +62,20 @@ class Queries(_Movable):
         )
         return pairs // len(self.texts), pairs % len(self.texts), pair_of
 
+    def select(self, rows: Tensor) -> "Queries":
+        """Some of the queries, in ascending order, with only the photos that they ask of."""
+        used, photo_of = self.photo_of[rows].unique(return_inverse=True)
+        return replace(
+            self,
+            photos=[self.photos[place] for place in used.tolist()],
+            photo_of=photo_of,
+            phrase_of=self.phrase_of[rows],
+            mentions=[self.mentions[row] for row in rows.tolist()],
+            captions=[self.captions[row] for row in rows.tolist()],
+            targets=self.targets[rows],
+            parts=self.parts[rows],
+        )
+
 
 @dataclass
 class Pairs(_Movable):
@@ -67,9 +89,27 @@ class Pairs(_Movable):
     pair_region: Tensor  # (N,)
     pair_phrase: Tensor  # (N,)
     labels: Tensor  # (N,) +1 or -1
+    # Only while the backbone is fine-tuned: each photo's pixels, and its number of regions.
+    pixels: Sequence[Tensor] = ()
+    counts: Sequence[int] = ()
 
     def __len__(self) -> int:
         return len(self.phrase_of)
+
+    def of_phrases(self, chosen: Tensor) -> "Pairs":
+        """The pairs of the distinct phrases that a mask picks, and nothing of the others."""
+        kept, renumbered = chosen[self.pair_phrase], chosen.cumsum(0) - 1
+        used, pair_region = self.pair_region[kept].unique(return_inverse=True)
+        return Pairs(
+            regions=self.regions[used],
+            unit_boxes=self.unit_boxes[used],
+            phrases=self.phrases[chosen],
+            texts=list(compress(self.texts, chosen.tolist())),
+            phrase_of=renumbered[self.phrase_of[chosen[self.phrase_of]]],
+            pair_region=pair_region,
+            pair_phrase=renumbered[self.pair_phrase[kept]],
+            labels=self.labels[kept],
+        )
 
 
 class Answers(NamedTuple):

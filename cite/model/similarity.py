@@ -1,5 +1,7 @@
 """The paper's network (its Figure 1). With K=1 it is the Similarity Network."""
 
+import math
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -8,11 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cite.boxes import spatial_features
-from cite.model.assignments import Assignment
+from cite.errors import CiteError
+from cite.model.assignments import Assignment, Learned
 from cite.model.base import NETWORKS, Architecture, Network
 from cite.model.layers import Block, ConceptEmbeddings
-from cite.model.losses import concept_l1, logistic_loss
+from cite.model.losses import logistic_loss
 from cite.model.records import Answers, Pairs, Queries
+from cite.model.separate import SeparateNetworks
 
 # Pairs scored at once: on a CPU, few enough for the activations to stay in cache.
 TILE = {"cpu": 1024}
@@ -24,6 +28,9 @@ class Similarity(Architecture):
     spatial: Literal[0, 5, 8] = 5
     spatial_gain: PositiveFloat = 1.0
     square_root: bool = False  # of the region features, which keeps a few from dominating
+    # What becomes of the K embeddings' parameters: "wider" and "deeper" spend as many on one
+    # embedding, and "separate" gives each concept a whole network.
+    layout: Literal["conditional", "wider", "deeper", "separate"] = "conditional"
 
     def departures(self) -> list[str]:
         changes = {
@@ -34,7 +41,32 @@ class Similarity(Architecture):
         return [change for change, made in changes.items() if made]
 
     def build(self, region_size: int, phrase_size: int, assignment: Assignment) -> Network:
-        return SimilarityNetwork(self, region_size, phrase_size, assignment)
+        if self.layout != "separate":
+            if self.layout != "conditional" and assignment != Learned(name=assignment.name):
+                raise CiteError(f"model.layout={self.layout} has one embedding: leave assign out.")
+            return SimilarityNetwork(self, region_size, phrase_size, assignment)
+        single = self.model_copy(update={"K": 1, "layout": "conditional"})
+        return SeparateNetworks(
+            [single.build(region_size, phrase_size, Learned()) for _ in range(self.K)],
+            assignment.build(self.K, phrase_size, 4 * self.M),
+        )
+
+
+def further_widths(concepts: int, width: int) -> list[int]:
+    """K layers, from and back to M values, with the weights of K - 1 more embeddings (4M x M)."""
+    if concepts == 1:
+        return []
+    # With inner width xM: (K - 2) x^2 + 2 x = 4 (K - 1).
+    inner = 4 * (concepts - 1) / (1 + math.sqrt(1 + 4 * (concepts - 1) * (concepts - 2)))
+    return [width, *[round(inner * width)] * (concepts - 1), width]
+
+
+def _signed_root(features: Tensor) -> Tensor:
+    """L2-normalised. `rsqrt` is quicker than `sqrt`."""
+    if features.requires_grad:  # the root is infinitely steep at zero, where ReLUs put most values
+        return F.normalize(features * features.abs().clamp_min(1e-5).rsqrt())
+    roots = features.abs().add_(1e-20).rsqrt_().mul_(features)
+    return roots.div_(roots.norm(dim=1, keepdim=True).clamp_min(1e-12))
 
 
 class Branch(nn.Module):
@@ -59,21 +91,25 @@ class SimilarityNetwork(Network):
         self.region_branch = Branch(region_size + settings.spatial, hidden, settings.dropout)
         self.phrase_branch = Branch(phrase_size, hidden, settings.dropout)
         self.joint = Block(hidden, hidden)
-        self.concepts = ConceptEmbeddings(hidden, settings.K, settings.M)
-        self.classifier = nn.Linear(settings.M, 1)
-        self.assigner = assignment.build(settings.K, phrase_size, hidden)
+        concepts = settings.K if settings.layout == "conditional" else 1
+        width = settings.M * (settings.K if settings.layout == "wider" else 1)
+        self.concepts = ConceptEmbeddings(hidden, concepts, width)
+        widths = further_widths(settings.K, width) if settings.layout == "deeper" else []
+        self.further = nn.Sequential(*(Block(*sizes) for sizes in pairwise(widths)))
+        self.classifier = nn.Linear(width, 1)
+        self.assigner = assignment.build(concepts, phrase_size, hidden)
 
     def region_inputs(self, features: Tensor, unit_boxes: Tensor) -> Tensor:
-        features = features.to(torch.float32, copy=True)
+        features = features.float()
         if self.settings.square_root:
-            features *= features.abs().add_(1e-20).rsqrt_()  # signed, and quicker than `sqrt`
-            features /= features.norm(dim=1, keepdim=True).clamp_min(1e-12)
+            features = _signed_root(features)
         spatial = self.settings.spatial_gain * spatial_features(unit_boxes, self.settings.spatial)
         return torch.cat([features, spatial], dim=1)
 
     def forward(self, regions: Tensor, phrases: Tensor, weights: Tensor) -> Tensor:
         """Embedded pairs (N, H), (N, H) and concept weights (N, K) -> logits (N,)."""
-        return self.classifier(self.concepts(self.joint(regions * phrases), weights))[:, 0]
+        fused = self.concepts(self.joint(regions * phrases), weights)
+        return self.classifier(self.further(fused))[:, 0]
 
     def loss(self, batch: Pairs) -> Tensor:
         features = batch.phrases.float()
@@ -84,7 +120,7 @@ class SimilarityNetwork(Network):
             self.phrase_branch(features).index_select(0, batch.pair_phrase),
             weights.index_select(0, batch.pair_phrase),
         )
-        sparsity = concept_l1(concept_logits, batch.phrase_of)
+        sparsity = self.assigner.mean_penalty(concept_logits, batch.phrase_of)
         return logistic_loss(logits, batch.labels) + self.settings.l1 * sparsity
 
     @torch.no_grad()
@@ -95,10 +131,8 @@ class SimilarityNetwork(Network):
         # Fusion and the classifier are both linear: together, one vector a phrase.
         weights = self.assigner(features, queries.texts).weights
         readouts = (weights[:, :, None] * self.classifier.weight).flatten(1)
-        layers = [
-            (weight.to(phrases.dtype), bias.to(phrases.dtype))
-            for weight, bias in (self.joint.folded(), self.concepts.embed.folded())
-        ]
+        blocks: list[Any] = [self.joint, self.concepts.embed, *self.further]
+        layers = [[part.to(phrases.dtype) for part in block.folded()] for block in blocks]
         counts = [len(photo.boxes) for photo in queries.photos]
         # A photo at a time, while its features are in the CPU's cache.
         inputs = phrases.new_empty(sum(counts), self.region_branch.first.linear.in_features)

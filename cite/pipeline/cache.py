@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -46,14 +47,17 @@ class Cache:
         write_json(folder / ABOUT, settings)
         return folder
 
-    def groups(self) -> list[Group]:
-        """Only folders that `group` made, so that pruning touches nothing else."""
-        found = []
-        for note in sorted(self.folder.glob(f"*/{'[0-9a-f]' * 32}/{ABOUT}")):
+    def notes(self, kind: str = "*") -> Iterator[tuple[Path, dict[str, Any]]]:
+        """Only of folders that `group` made, so that pruning touches nothing else."""
+        for note in sorted(self.folder.glob(f"{kind}/{'[0-9a-f]' * 32}/{ABOUT}")):
             try:
-                settings = json.loads(note.read_bytes())
+                yield note, json.loads(note.read_bytes())
             except ValueError:
-                settings = {}
+                yield note, {}
+
+    def groups(self) -> list[Group]:
+        found = []
+        for note, settings in self.notes():
             folder = note.parent
             sizes = [path.stat().st_size for path in folder.rglob("*") if path.is_file()]
             found.append(

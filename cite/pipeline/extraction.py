@@ -1,25 +1,26 @@
 """Fill the cache for some splits, with a progress bar."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
-from tqdm import tqdm
 
+from cite import ranks
 from cite.datasets import Dataset
-from cite.errors import PhotoError
+from cite.errors import PhotoError, catching
 from cite.images import read_photo
-from cite.pipeline.photos import Photos, pass_over
+from cite.pipeline.photos import Photos, may_pass_over, pass_over
 from cite.pipeline.region_store import RegionStore, Request
-from cite.runtime import map_on_cores
+from cite.runtime import map_on_cores, progress
 from cite.storage import Tensors
 
 log = logging.getLogger(__name__)
 
 PROBES = 3  # photos that are encoded to learn the size of an entry
 
-Result = TypeVar("Result")
+Job = tuple[int, int]  # a split, and a photo's place in it
 
 
 def request_for(dataset: Dataset, photos: Photos, place: int, with_truth: bool) -> Request:
@@ -30,56 +31,61 @@ def request_for(dataset: Dataset, photos: Photos, place: int, with_truth: bool) 
 def extract(dataset: Dataset, store: RegionStore, splits: Sequence[tuple[Photos, bool]]) -> None:
     """Compute what is not cached for each (photos, with_truth), and set aside unreadable photos."""
 
-    def request(job: Sequence[int]) -> Request:
+    def request(job: Job) -> Request:
         photos, with_truth = splits[job[0]]
         return request_for(dataset, photos, job[1], with_truth)
-
-    def fill(job: Sequence[int]) -> None:
-        wanted = request(job)
-        if store.storage == "none":
-            read_photo(wanted.path)  # only to find the unreadable ones before training does
-        elif not store.has(wanted):  # another run may have got here first
-            store.compute(wanted)
 
     jobs = [
         (split, place)
         for split, (photos, _) in enumerate(splits)
         for place in range(len(photos.samples))
     ]
-    checks = tqdm(jobs, "Checking the cache", unit="photo", delay=3)
-    pending = np.array([job for job in checks if not store.has(request(job))])
-    if not len(pending):
+    checks = progress(ranks.share(jobs), "Checking the cache", "photo")
+    pending = [job for job in checks if not store.has(request(job))]
+    failures = []
+    for job, error in _fill(store, request, pending):
+        photos = splits[job[0]][0]
+        if ranks.count() == 1 and not may_pass_over(dataset, photos.samples[job[1]]):
+            pass_over(dataset, photos, photos.samples[job[1]], error)  # stops the run now
+        failures.append((job, str(error)))
+
+    readable = [np.ones(len(photos.samples), bool) for photos, _ in splits]
+    for (split, place), message in sorted(chain(*ranks.gather(failures))):
+        photos = splits[split][0]
+        pass_over(dataset, photos, photos.samples[place], PhotoError(message))
+        readable[split][place] = False
+    for (photos, _), chosen in zip(splits, readable, strict=True):
+        photos.keep(chosen)
+
+
+def _fill(
+    store: RegionStore, request: Callable[[Job], Request], pending: list[Job]
+) -> Iterator[tuple[Job, PhotoError]]:
+    def fill(job: Job) -> None:
+        wanted = request(job)
+        if store.storage == "none":
+            read_photo(wanted.path)  # only to find the unreadable ones before training does
+        elif not store.has(wanted):  # another run may have got here first
+            store.compute(wanted)
+
+    if not pending:
         return
     # In an order of its own, so that runs which share a cache share the work.
-    np.random.default_rng().shuffle(pending)
+    random.Random().shuffle(pending)
     store.encoders.prepare()
     if store.storage != "none":
         probes = map_on_cores(
-            _catching(lambda job: store.compute(request(job), False)), pending[:PROBES]
+            catching(lambda job: store.compute(request(job), False)), pending[:PROBES]
         )
-        needed = largest_entry(probes) * len(pending)
+        photos = len(pending) * ranks.count()
+        needed = largest_entry(probes) * photos
         store.cache.require_space(needed)
-        log.info(
-            f"Encoding {len(pending):,} photos: {needed / 1e9:,.2f} GB in {store.cache.folder}"
-        )
-
-    readable = [np.ones(len(photos.samples), bool) for photos, _ in splits]
+        log.info(f"Encoding {photos:,} photos: {needed / 1e9:,.2f} GB in {store.cache.folder}")
     label = "Checking photos" if store.storage == "none" else "Encoding photos"
-    outcomes = tqdm(
-        map_on_cores(_catching(fill), pending),
-        label,
-        len(pending),
-        unit="photo",
-        smoothing=0.02,
-        mininterval=1,
-    )
-    for outcome, (split, place) in zip(outcomes, pending, strict=True):
+    outcomes = progress(map_on_cores(catching(fill), pending), label, "photo", len(pending))
+    for outcome, job in zip(outcomes, pending, strict=True):
         if outcome is not None:
-            photos = splits[split][0]
-            pass_over(dataset, photos, photos.samples[place], outcome)
-            readable[split][place] = False
-    for (photos, _), chosen in zip(splits, readable, strict=True):
-        photos.keep(chosen)
+            yield job, outcome
 
 
 def largest_entry(computed: Iterable[list[Tensors] | PhotoError]) -> int:
@@ -90,15 +96,3 @@ def largest_entry(computed: Iterable[list[Tensors] | PhotoError]) -> int:
         if not isinstance(entries, PhotoError)
     )
     return max(sizes, default=0)
-
-
-def _catching(
-    work: Callable[[Sequence[int]], Result],
-) -> Callable[[Sequence[int]], Result | PhotoError]:
-    def attempt(job: Sequence[int]) -> Result | PhotoError:
-        try:
-            return work(job)
-        except PhotoError as error:
-            return error
-
-    return attempt

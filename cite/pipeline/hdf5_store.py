@@ -55,5 +55,8 @@ class Hdf5Store:
             table = self.file["phrase_features"]
             return torch.from_numpy(np.stack([table[self.rows[text]] for text in canonical])).half()
 
+    def is_complete(self) -> bool:
+        return True
+
     def unknown_words(self, canonical: str) -> list[str]:
         return [canonical] if canonical == "unk" else []

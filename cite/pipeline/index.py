@@ -46,6 +46,14 @@ class Samples:
     def phrase_counts(self) -> np.ndarray:
         return self.spans[:, 2]
 
+    def digest(self) -> str:
+        state = xxhash.xxh3_128()
+        with self.path.open("rb") as file:
+            for start, length, _ in self.spans.tolist():
+                file.seek(start)
+                state.update(file.read(length))
+        return state.hexdigest()
+
     def select(self, chosen: np.ndarray) -> "Samples":
         return Samples(self.path, self.spans[chosen])
 

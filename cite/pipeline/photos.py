@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-from tqdm import tqdm
 
 from cite.boxes import Size
 from cite.datasets import Dataset, Sample
 from cite.errors import CiteError, PhotoError, first_few
 from cite.images import photo_size
 from cite.pipeline.index import Index, Samples
+from cite.runtime import progress
 from cite.storage import file_digest
 
 log = logging.getLogger(__name__)
@@ -75,8 +75,8 @@ def find_photos(dataset: Dataset, photos: Photos) -> None:
 def identify_photos(dataset: Dataset, photos: Photos) -> None:
     """Digest each file, and check its header against the annotations."""
     photos.digests = np.zeros(len(photos.samples), "S32")
-    progress = tqdm(photos.samples, f"Reading {photos.split} photos", len(photos.samples), delay=3)
-    for place, sample in enumerate(progress):
+    samples = progress(photos.samples, f"Reading {photos.split} photos", "photo")
+    for place, sample in enumerate(samples):
         path = dataset.photo_path(sample)
         try:
             size = photo_size(path)
@@ -97,9 +97,13 @@ def identify_photos(dataset: Dataset, photos: Photos) -> None:
         )
 
 
+def may_pass_over(dataset: Dataset, sample: Sample) -> bool:
+    return dataset.skip_unreadable or sample.id in dataset.known_unreadable
+
+
 def pass_over(dataset: Dataset, photos: Photos, sample: Sample, error: PhotoError) -> None:
     """Record an unreadable photo if the run may go on without it, and otherwise stop."""
-    if not (dataset.skip_unreadable or sample.id in dataset.known_unreadable):
+    if not may_pass_over(dataset, sample):
         raise PhotoError(
             f"{error} To go on without it, set dataset.skip_unreadable=true."
         ) from error

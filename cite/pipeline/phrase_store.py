@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from filelock import FileLock
 from torch import Tensor
-from tqdm import tqdm
 
+from cite import ranks
 from cite.datasets import Sample
 from cite.features import Corpus, Encoders, TextEncoder
 from cite.pipeline.cache import Cache, entry_path, read_entry
 from cite.pipeline.index import Samples
+from cite.runtime import progress
 from cite.storage import digest, read_tensors, write_tensors
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,9 @@ class PhraseSource(Protocol):
 
     def unknown_words(self, canonical: str) -> list[str]: ...
 
+    def is_complete(self) -> bool:
+        """Whether its split's features are all stored, so that no encoder has to run."""
+
 
 @dataclass
 class LivePhrases:
@@ -49,6 +53,27 @@ class LivePhrases:
     def unknown_words(self, canonical: str) -> list[str]:
         return self.encoders.text.unknown_words(canonical)
 
+    def is_complete(self) -> bool:
+        return False
+
+
+class RecentPhrases(LivePhrases):
+    """Holds the features of the phrases that it was last told to remember."""
+
+    def __init__(self, encoders: Encoders) -> None:
+        super().__init__(encoders)
+        self.known: dict[str, Tensor] = {}
+
+    def remember(self, canonical: Sequence[str]) -> None:
+        texts = list(dict.fromkeys(canonical))
+        self.known = dict(zip(texts, self.features(texts), strict=True)) if texts else {}
+
+    def features(self, canonical: Sequence[str]) -> Tensor:
+        known = self.known
+        new = [text for text in canonical if text not in known]
+        encoded = iter(super().features(new) if new else ())
+        return torch.stack([known[text] if text in known else next(encoded) for text in canonical])
+
 
 class PhraseTable(LivePhrases):
     """A split's first distinct phrases, memory-mapped. The frequent ones all come early.
@@ -61,15 +86,20 @@ class PhraseTable(LivePhrases):
         texts = list(islice(distinct_phrases(samples, self), TABLE_PHRASES))
         group = cache.group("phrases", encoders.text.identity() | {"state": state})
         self.rows = {text: row for row, text in enumerate(texts)}
-        self.chunks: list[Tensor] = []
-        with tqdm(desc="Encoding phrases", total=len(texts), unit="phrase", delay=3) as progress:
-            for start in range(0, len(texts), CHUNK):
-                chunk = texts[start : start + CHUNK]
-                path = entry_path(group, digest(chunk))
-                if read_entry(path) is None:
-                    write_tensors(path, {"features": encoders.encode_phrases(chunk)})
-                self.chunks.append(read_tensors(path, verify=False)["features"])
-                progress.update(len(chunk))
+
+        def stored(chunk: list[str]) -> Tensor:
+            path = entry_path(group, digest(chunk))
+            if read_entry(path) is None:
+                write_tensors(path, {"features": encoders.encode_phrases(chunk)})
+            return read_tensors(path, verify=False)["features"]
+
+        chunks = [texts[start : start + CHUNK] for start in range(0, len(texts), CHUNK)]
+        if ranks.count() > 1:
+            ranks.gather([len(stored(chunk)) for chunk in ranks.share(chunks)])
+        self.chunks = [stored(chunk) for chunk in progress(chunks, "Encoding phrases", "chunk")]
+
+    def is_complete(self) -> bool:
+        return len(self.rows) < TABLE_PHRASES
 
     def features(self, canonical: Sequence[str]) -> Tensor:
         new = [text for text in canonical if text not in self.rows]

@@ -1,5 +1,6 @@
 """Each photo's regions: from the cache, or computed and put there."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -47,9 +48,22 @@ class RegionStore:
             kinds |= {"proposals": proposer.identity(), "truth": settings}
         return {kind: self.cache.group(kind, settings) for kind, settings in kinds.items()}
 
-    def get(self, request: Request) -> Regions:
-        """The regions in the annotated size, for a request that `has` or `compute` has seen."""
-        entries = self._look_up(request, verify=False) or self.compute(request)
+    @cached_property
+    def larger_proposals(self) -> list[Path]:
+        """Groups with more boxes from the same proposer. Their first rows serve as well."""
+        # With uint8, a row's rounding depends on the photo's other rows.
+        if not self.encoders.proposer.nested or self.storage != "float16":
+            return []
+        own = self.encoders.proposer.identity()
+        return [
+            self.cache.group("proposals", other)
+            for _, other in self.cache.notes("proposals")
+            if other | {"count": own["count"]} == own and other["count"] > own["count"]
+        ]
+
+    def get(self, request: Request, verify: bool = False) -> Regions:
+        """The regions in the annotated size. What `has` has seen need not be verified again."""
+        entries = self._look_up(request, verify) or self.compute(request)
         regions = unpack_regions(entries[0])
         for truth in entries[1:]:
             regions = regions.joined(unpack_regions(truth))
@@ -94,21 +108,28 @@ class RegionStore:
     def _look_up(self, request: Request, verify: bool) -> list[Tensors] | None:
         if self.storage == "none":
             return None
-        try:
-            if self.encoders.regions is None:
-                return [read_tensors(self._path("regions", request), verify)]
-            proposals = unpack_regions(read_tensors(self._proposals_path(request), verify))
-            paths = [self._path("regions", request, proposals.boxes)]
-            if request.with_truth:
-                boxes = _annotated_boxes(request.sample, proposals.size)
-                paths.append(self._path("truth", request, boxes))
-            return [read_tensors(path, verify) for path in paths]
-        except DamagedFileError:
-            return None
+        with suppress(DamagedFileError):
+            return self._read(request, verify)
+        for group in self.larger_proposals:
+            with suppress(DamagedFileError):
+                first, *truth = self._read(request, verify, group)
+                count = self.encoders.proposer.model_dump()["count"]
+                return [first | {name: first[name][:count] for name in ("boxes", "features")}, *truth]
+        return None
 
-    def _proposals_path(self, request: Request) -> Path:
+    def _read(self, request: Request, verify: bool, group: Path | None = None) -> list[Tensors]:
+        if self.encoders.regions is None:
+            return [read_tensors(self._path("regions", request), verify)]
+        proposals = unpack_regions(read_tensors(self._proposals_path(request, group), verify))
+        paths = [self._path("regions", request, proposals.boxes)]
+        if request.with_truth:
+            boxes = _annotated_boxes(request.sample, proposals.size)
+            paths.append(self._path("truth", request, boxes))
+        return [read_tensors(path, verify) for path in paths]
+
+    def _proposals_path(self, request: Request, group: Path | None = None) -> Path:
         key = digest(request.digest, self.encoders.proposer.other_input(request.sample.id))
-        return entry_path(self.groups["proposals"], key)
+        return entry_path(group or self.groups["proposals"], key)
 
     def _path(self, kind: str, request: Request, boxes: Tensor | None = None) -> Path:
         key = (

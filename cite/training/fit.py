@@ -8,12 +8,18 @@ from typing import Any
 from lightning import Callback, Trainer
 from lightning.pytorch import loggers
 from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from cite.errors import CiteError, reason
+from cite import ranks
+from cite.errors import CiteError, missing_extra, reason
+from cite.grounding.run_folder import CHECKPOINT, LOGS
 from cite.model import Network
 from cite.pipeline.batches import FeatureSplit
 from cite.runtime import choose_precision
+from cite.storage import digest
+from cite.training.checkpoints import EachEpoch, WholeFiles
 from cite.training.data import GroundingData
 from cite.training.module import GroundingModule
 from cite.training.schedule import Schedule
@@ -25,21 +31,29 @@ def build_trainer(experiment: Experiment, folder: Path) -> tuple[Trainer, Schedu
     device = experiment.device
     options: dict[str, Any] = {
         "accelerator": device.type,
-        "devices": 1 if device.index is None else [device.index],
+        "devices": experiment.devices,
         "precision": choose_precision(experiment.precision, device),
         "default_root_dir": folder,
         "logger": _loggers(experiment.logger, folder),
-        "enable_checkpointing": False,
         "enable_model_summary": False,
         "enable_progress_bar": sys.stderr.isatty(),
         "num_sanity_val_steps": 0,
         "log_every_n_steps": 1,
+        "use_distributed_sampler": False,  # it would pad val with repeated photos
     } | experiment.trainer
+    if options.pop("strategy", "ddp") not in ("auto", "ddp"):
+        raise CiteError("trainer.strategy: several devices always train through DDP.")
+    if experiment.cluster:
+        # Buffers are averaged before each validation instead.
+        options["strategy"] = DDPStrategy(broadcast_buffers=False)
     callbacks: list[Callback] = [schedule]
+    if options.get("enable_checkpointing", True):
+        callbacks.append(EachEpoch(folder / CHECKPOINT))
     if options["enable_progress_bar"]:
         callbacks.append(TQDMProgressBar())
+    plugins = [WholeFiles(), experiment.cluster or LightningEnvironment()]
     try:
-        return Trainer(callbacks=callbacks, **options), schedule
+        return Trainer(callbacks=callbacks, plugins=plugins, **options), schedule
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise CiteError(f"trainer: {reason(error)}") from error
 
@@ -52,33 +66,37 @@ def fit(
     train: FeatureSplit,
     val: FeatureSplit,
 ) -> None:
-    """Train `network`, and leave it with its best weights on val."""
+    """Train `network`, or continue from the checkpoint, and leave it with its best weights."""
     on_detector = experiment.architecture.needs_detector
-    sampling = None if on_detector else experiment.sampling
-    data = GroundingData(train, val, sampling, experiment.optimisation.batch_size, experiment.seed)
+    data = GroundingData(train, val, experiment)
     if experiment.trainer.get("max_epochs") is None:
         trainer.fit_loop.max_epochs = experiment.optimisation.epochs_for(len(data.plans))
-    module = GroundingModule(network.train(), experiment.optimisation)
+    module = GroundingModule(network.train(), experiment.optimisation, experiment.seed)
+    resume = None
+    if isinstance(saver := trainer.checkpoint_callback, EachEpoch):
+        saver.data = digest([_contents(split) for split in (train, val)])
+        resume = ranks.on_main(lambda: saver.path if saver.path.exists() else None)
     with redirect_stdout(sys.stderr):
-        if on_detector or experiment.init_from:  # the starting point already answers well
+        if not resume and (on_detector or experiment.init_from):  # the start already answers well
             trainer.validate(module, data, verbose=False)
-        trainer.fit(module, data)
+        trainer.fit(module, data, ckpt_path=resume)
     if schedule.best_weights:
         network.load_state_dict(schedule.best_weights)
     network.eval().to(experiment.device)
 
 
+def _contents(split: FeatureSplit) -> str:
+    return digest(split.photos.digests.tolist(), split.photos.samples.digest())
+
+
 def _loggers(name: LoggerName, folder: Path) -> list[loggers.Logger]:
-    chosen: list[loggers.Logger] = [
-        loggers.CSVLogger(folder, name="logs", flush_logs_every_n_steps=1)
-    ]
+    # A continued run writes to a new version, so the earlier epochs' log stays.
+    chosen: list[loggers.Logger] = [loggers.CSVLogger(folder, LOGS, flush_logs_every_n_steps=1)]
     try:
         if name == "tensorboard":
             chosen.append(loggers.TensorBoardLogger(folder, name="tensorboard"))
         elif name == "wandb":
             chosen.append(loggers.WandbLogger(name=folder.name, save_dir=folder, project="cite"))
     except ModuleNotFoundError as error:
-        raise CiteError(
-            f'logger={name} is not installed. In the checkout: pip install ".[{name}]"'
-        ) from error
+        raise missing_extra(f"logger={name}", name) from error
     return chosen

@@ -54,4 +54,6 @@ def sample_pairs(queries: Queries, settings: Sampling, generator: torch.Generato
         pair_region=pair_region,
         pair_phrase=queries.phrase_of[query],
         labels=labels[query, column],
+        pixels=[photo.pixels for photo in queries.photos if photo.pixels is not None],
+        counts=[len(chosen) for chosen in rows],
     )

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from lightning import Callback, Trainer
@@ -22,6 +22,20 @@ class Schedule(Callback):
     waited: int = 0
     epochs: int = 0
     validated: bool = False
+    ended: bool = False
+    resumed_from: int | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in (field.name for field in fields(self)):
+            setattr(self, name, state[name])
+        self.resumed_from = self.epochs
+        log.info(f"Continuing after epoch {self.epochs}")
+
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        trainer.should_stop = self.ended
 
     def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
         self.epochs += 1
@@ -60,7 +74,7 @@ class Schedule(Callback):
         if module.optimisation.schedule != "paper" or self.waited < module.optimisation.patience:
             return
         if module.stage == "sgd":
-            trainer.should_stop = True
+            self.ended = trainer.should_stop = True
             return
         module.restore(self.best_weights)
         module.stage, self.waited = "sgd", 0

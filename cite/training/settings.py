@@ -40,7 +40,8 @@ class Optimisation(Settings):
     # cosine: AdamW, with the rate rising briefly and then falling to zero over all epochs.
     schedule: Literal["paper", "cosine"] = "paper"
     lr: PositiveFloat = 5e-5
-    batch_size: PositiveInt = 200  # phrases, on average: a batch holds whole photos
+    backbone_lr: float = Field(default=0.0, ge=0)  # above 0, the region backbone is fine-tuned
+    batch_size: PositiveInt = 200  # phrases a device, on average: a batch holds whole photos
     # Validate and save a moving average of the weights over about this many epochs; 0 for none.
     average: float = Field(default=0.0, ge=0)
     patience: PositiveInt = 5
@@ -70,3 +71,9 @@ class Experiment:
     logger: LoggerName
     trainer: dict[str, Any]  # further arguments for Lightning's Trainer
     seed: int
+    devices: int | list[int] = 1  # of each node
+    cluster: Any = None  # Lightning's view of the launcher, in a run of several processes
+
+    @property
+    def devices_a_node(self) -> int:
+        return len(self.devices) if isinstance(self.devices, list) else self.devices

@@ -11,4 +11,5 @@ paper:
   spatial: 8
   batch_size: 128
   lr: 5.0e-4
+  published_lr: 5.0e-4
   l1: 5.0e-4

@@ -1,0 +1,84 @@
+"""Embeddings of texts and of photos' views, each computed once and then read from the cache."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from torch import Tensor
+
+from cite.errors import PhotoError
+from cite.grounding.detectors import Source
+from cite.images import fit_longer_side, read_photo
+from cite.matching.encoders import DualEncoder
+from cite.matching.views import View, render
+from cite.pipeline.cache import Cache, entry_path, read_entry
+from cite.runtime import map_on_cores, progress
+from cite.storage import digest, file_digest, write_tensors
+from cite.words import normalise
+
+WORKING_SIDE = 1536  # larger photos are scaled down before their views are cut
+AT_ONCE = {"cpu": (8, 2)}  # texts and views: on a CPU, few enough to stay in its cache
+MANY_AT_ONCE = (256, 64)
+
+Key = TypeVar("Key")
+
+
+class Embeddings:
+    def __init__(self, encoder: DualEncoder, cache: Cache) -> None:
+        self.encoder = encoder
+        self.group = cache.group("embeddings", encoder.identity())
+        self.texts_at_once, self.views_at_once = AT_ONCE.get(encoder.device.type, MANY_AT_ONCE)
+
+    def texts(self, texts: Iterable[str]) -> dict[str, Tensor]:
+        """Each (D,). Letter case and spacing do not matter."""
+        forms = {text: normalise(text) for text in texts}
+        paths = {form: entry_path(self.group, digest(form)) for form in forms.values()}
+
+        def encode(batches: list[list[str]]) -> Iterable[Tensor]:
+            self.encoder.prepare()  # here, with all the cores
+            encoded = map_on_cores(self.encoder.texts, batches)
+            return progress(encoded, "Encoding texts", "batch", len(batches))
+
+        found = _through_cache(paths, encode, self.texts_at_once)
+        return {text: found[form] for text, form in forms.items()}
+
+    def views(self, photo: Source, views: Iterable[View]) -> dict[View, Tensor]:
+        """Each (embeddings a photo, D)."""
+        paths: dict[View, Path | None] = dict.fromkeys(views)
+        if isinstance(photo, Path):
+            try:
+                key = file_digest(photo)
+            except OSError as error:
+                raise PhotoError(f"Cannot read {photo}: {error.strerror}.") from error
+            paths = {view: entry_path(self.group, digest(key, view)) for view in paths}
+
+        def encode(batches: list[list[View]]) -> Iterator[Tensor]:
+            whole = read_photo(photo) if isinstance(photo, Path) else photo
+            small = fit_longer_side(whole, WORKING_SIDE) if max(whole.size) > WORKING_SIDE else whole
+            self.encoder.prepare()
+            pad = self.encoder.crops_centre
+            for batch in batches:
+                yield self.encoder.photos([render(view, small, whole.size, pad) for view in batch])
+
+        return _through_cache(paths, encode, self.views_at_once)
+
+
+def _through_cache(
+    paths: Mapping[Key, Path | None],
+    encode: Callable[[list[list[Key]]], Iterable[Tensor]],
+    at_once: int,
+) -> dict[Key, Tensor]:
+    # Copied, since a process may map only so many files.
+    found = {
+        key: entry["embedding"].clone()
+        for key, path in paths.items()
+        if path and (entry := read_entry(path))
+    }
+    if missing := [key for key in paths if key not in found]:
+        batches = [missing[start : start + at_once] for start in range(0, len(missing), at_once)]
+        for embedded, batch in zip(encode(batches), batches, strict=True):
+            for key, embedding in zip(batch, embedded, strict=True):
+                found[key] = embedding
+                if path := paths[key]:
+                    write_tensors(path, {"embedding": embedding})
+    return found

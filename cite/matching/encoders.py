@@ -1,0 +1,228 @@
+"""Models that embed photos and texts in one space: CLIP, OpenCLIP, SigLIP, BLIP and BLIP-2."""
+
+import json
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from cite.errors import CiteError, missing_extra, reason
+from cite.features.hub import PATTERNS, Snapshot, load_pretrained, snapshot
+from cite.features.x86 import Int8Linear, replace_linear_layers
+from cite.runtime import EncoderPrecision, choose_encoder_precision
+
+DEFAULT_ENCODER = "google/siglip-base-patch16-224"
+# OpenAI's ResNet-50 is published for OpenCLIP, and not for transformers.
+ALIASES = {"RN50": "timm/resnet50_clip.openai"}
+OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
+LOADING = threading.Lock()
+
+
+class DualEncoder(ABC):
+    """Embeddings are not normalised. A photo has several in BLIP-2, and the best one counts."""
+
+    def __init__(self, hub: Snapshot, device: torch.device, precision: EncoderPrecision) -> None:
+        self.hub = hub
+        self.device = device
+        self.precision = choose_encoder_precision(precision, device)
+        self.network: Any = None
+        self.processor: Any = None  # for photos
+        self.tokenizer: Any = None
+        self.crops_centre = False  # whether the model sees only a photo's central square
+
+    def identity(self) -> dict[str, Any]:
+        name = type(self).__name__
+        return {"name": name, "revision": self.hub.revision, "precision": self.precision}
+
+    def prepare(self) -> None:
+        """Read the model, once, for whichever thread first meets something that is not cached."""
+        with LOADING:
+            if self.network is None:
+                network = self.load().float().eval().requires_grad_(False).to(self.device)
+                for layers in self.costly_layers(network) if self.precision == "int8" else ():
+                    replace_linear_layers(layers, Int8Linear)
+                self.network = network
+
+    @torch.inference_mode()
+    def photos(self, photos: Sequence[Image.Image]) -> Tensor:
+        """-> (N, embeddings a photo, D)."""
+        self.prepare()
+        pixels = self.pixels(photos).to(self.device)
+        with self._autocast():
+            embedded = self.embed_pixels(pixels)
+        return embedded.reshape(len(photos), -1, embedded.shape[-1]).float().cpu()
+
+    @torch.inference_mode()
+    def texts(self, texts: Sequence[str]) -> Tensor:
+        """-> (N, D). A text that is too long for the model is read from its start."""
+        self.prepare()
+        with self._autocast():
+            return self.embed_texts(list(texts)).float().cpu()
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self.precision == "bfloat16")
+
+    def costly_layers(self, network: Any) -> list[torch.nn.Module]:
+        """Those that are known to stay accurate in 8 bits."""
+        return []
+
+    @abstractmethod
+    def load(self) -> Any:
+        """Set the processor and the tokenizer, and return the network."""
+
+    @abstractmethod
+    def pixels(self, photos: Sequence[Image.Image]) -> Tensor: ...
+
+    @abstractmethod
+    def embed_pixels(self, pixels: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def embed_texts(self, texts: list[str]) -> Tensor: ...
+
+
+class Clip(DualEncoder):
+    kind = "CLIPModel"
+    padding = "longest"
+
+    def load(self) -> Any:
+        import transformers
+
+        network, loaded = load_pretrained(
+            getattr(transformers, self.kind),
+            self.hub.folder,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+        if loaded["missing_keys"]:  # as in a BLIP that was trained for captioning
+            raise CiteError(
+                f"The model in {self.hub.folder} lacks weights for matching, such as "
+                f"{min(loaded['missing_keys'])}. Choose one that was trained for retrieval."
+            )
+        self.processor = load_pretrained(transformers.AutoImageProcessor, self.hub.folder)
+        self.tokenizer = load_pretrained(transformers.AutoTokenizer, self.hub.folder)
+        self.crops_centre = bool(getattr(self.processor, "do_center_crop", False))
+        return network
+
+    def pixels(self, photos: Sequence[Image.Image]) -> Tensor:
+        return self.processor(list(photos), return_tensors="pt")["pixel_values"]
+
+    def tokens(self, texts: list[str], text_config: Any) -> Any:
+        return self.tokenizer(
+            texts,
+            padding=self.padding,
+            truncation=True,
+            max_length=text_config.max_position_embeddings,
+            split_special_tokens=True,
+            return_token_type_ids=False,
+            return_tensors="pt",
+        ).to(self.device)
+
+    def embed_pixels(self, pixels: Tensor) -> Tensor:
+        return self.network.get_image_features(pixel_values=pixels).pooler_output
+
+    def embed_texts(self, texts: list[str]) -> Tensor:
+        tokens = self.tokens(texts, self.network.config.text_config)
+        return self.network.get_text_features(**tokens).pooler_output
+
+
+class Siglip(Clip):
+    kind = "SiglipModel"
+    padding = "max_length"  # as it was trained; its accuracy collapses otherwise
+
+    def costly_layers(self, network: Any) -> list[torch.nn.Module]:
+        return [network.vision_model.encoder.layers, network.text_model.encoder.layers]
+
+    def embed_texts(self, texts: list[str]) -> Tensor:
+        ids = self.tokens(texts, self.network.config.text_config)["input_ids"]
+        return self.network.get_text_features(input_ids=ids).pooler_output
+
+
+class Blip(Clip):
+    kind = "BlipForImageTextRetrieval"
+
+    def embed_pixels(self, pixels: Tensor) -> Tensor:
+        return self.network.vision_proj(self.network.vision_model(pixels)[0][:, 0])
+
+    def embed_texts(self, texts: list[str]) -> Tensor:
+        tokens = self.tokens(texts, self.network.config.text_config)
+        return self.network.text_proj(self.network.text_encoder(**tokens)[0][:, 0])
+
+
+class Blip2(Clip):
+    kind = "Blip2ForImageTextRetrieval"
+
+    def embed_pixels(self, pixels: Tensor) -> Tensor:
+        network = self.network
+        queries = network.qformer(
+            query_embeds=network.query_tokens.expand(len(pixels), -1, -1),
+            encoder_hidden_states=network.vision_model(pixels)[0],
+        )
+        return network.vision_projection(queries[0])
+
+    def embed_texts(self, texts: list[str]) -> Tensor:
+        network = self.network
+        tokens = self.tokens(texts, network.config.qformer_config)
+        states = network.qformer(
+            query_embeds=network.embeddings(input_ids=tokens["input_ids"]),
+            query_length=0,
+            attention_mask=tokens["attention_mask"],
+        )
+        return network.text_projection(states[0][:, 0])
+
+
+class OpenClip(DualEncoder):
+    def load(self) -> Any:
+        try:
+            import open_clip
+        except ImportError as error:
+            raise missing_extra("An OpenCLIP model", "openclip") from error
+        config = json.loads((self.hub.folder / OPEN_CLIP_CONFIG).read_bytes())
+        text = config.get("model_cfg", {}).get("text_cfg", {})
+        # OpenCLIP would hand these to transformers, whose options can run a repository's code.
+        if text.get("hf_model_name") or "trust_remote_code" in (text.get("tokenizer_kwargs") or {}):
+            raise CiteError(f"{self.hub.folder} needs a text tower from another repository.")
+        if not (self.hub.folder / OPEN_CLIP_WEIGHTS).is_file():
+            raise CiteError(f"{self.hub.folder} has no {OPEN_CLIP_WEIGHTS}.")
+        name = f"local-dir:{self.hub.folder}"
+        try:
+            network, self.processor = open_clip.create_model_from_pretrained(name)
+            self.tokenizer = open_clip.get_tokenizer(name)
+        except (OSError, RuntimeError, ValueError, TypeError) as error:
+            raise CiteError(f"Cannot load {self.hub.folder}: {reason(error)}") from error
+        resizing = network.visual.preprocess_cfg.get("resize_mode", "shortest")
+        self.crops_centre = resizing == "shortest"
+        return network
+
+    def pixels(self, photos: Sequence[Image.Image]) -> Tensor:
+        return torch.stack([self.processor(photo) for photo in photos])
+
+    def embed_pixels(self, pixels: Tensor) -> Tensor:
+        return self.network.encode_image(pixels)
+
+    def embed_texts(self, texts: list[str]) -> Tensor:
+        return self.network.encode_text(self.tokenizer(texts).to(self.device))
+
+
+FAMILIES: dict[str, type[DualEncoder]] = {
+    "clip": Clip,
+    "siglip": Siglip,
+    "blip": Blip,
+    "blip-2": Blip2,
+}
+
+
+def load_encoder(name: str, device: torch.device, precision: EncoderPrecision) -> DualEncoder:
+    """From a hub name or a folder. The weights are read when they are first needed."""
+    name = ALIASES.get(name, name)
+    hub = snapshot(name, None)
+    if hub.model_type in FAMILIES and any(hub.folder.glob("model*.safetensors")):
+        return FAMILIES[hub.model_type](hub, device, precision)
+    if (hub.folder / OPEN_CLIP_CONFIG).is_file():
+        return OpenClip(snapshot(name, None, (*PATTERNS, OPEN_CLIP_WEIGHTS)), device, precision)
+    raise CiteError(
+        f"{name} is not a CLIP, OpenCLIP, SigLIP, BLIP or BLIP-2 model with safetensors weights."
+    )

@@ -1,0 +1,71 @@
+"""What a way of scoring a photo against a caption is given, and what it gives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from cite.boxes import Box
+from cite.grounding.detectors import Found
+from cite.matching.parts import Parts
+from cite.matching.views import WHOLE, View
+
+
+@dataclass(frozen=True)
+class Part:
+    text: str
+    box: Box | None  # None where the detector found nothing
+    weight: float
+
+
+@dataclass(frozen=True)
+class Match:
+    score: float  # higher is better; scores of different methods do not compare
+    global_score: float  # the encoder's own cosine
+    entities: tuple[Part, ...] = ()
+    relations: tuple[Part, ...] = ()
+    triplets: tuple[tuple[str, float], ...] = ()  # with their scores, in Algorithm 1
+    notes: tuple[str, ...] = ()  # what was not found
+
+
+class Evidence(NamedTuple):
+    caption: str
+    parts: Parts
+    found: Sequence[Found]  # an entity
+    texts: Mapping[str, Tensor]
+    views: Mapping[View, Tensor]
+
+    def cosine(self, view: View, text: str) -> float:
+        return float(cosine(self.views[view], self.texts[text]))
+
+
+def cosine(photos: Tensor, texts: Tensor) -> Tensor:
+    """(..., embeddings a photo, D) with (D,) -> (...), or with (N, D) -> (..., N)."""
+    directions = F.normalize(photos, dim=-1), F.normalize(texts, dim=-1).t()
+    return (directions[0] @ directions[1]).amax(-texts.ndim)
+
+
+class Method:
+    """The encoder alone. Other methods ask for more texts and views, and score with those."""
+
+    grounds = False
+    fixed_texts: Sequence[str] = ()  # the same for every caption
+
+    def texts(self, parts: Parts) -> list[str]:
+        return []
+
+    def views(self, parts: Parts, found: Sequence[Found]) -> list[View]:
+        return []
+
+    def score(self, evidence: Evidence) -> Match:
+        score = evidence.cosine(WHOLE, evidence.caption)
+        return Match(score, score)
+
+
+def missing_parts(evidence: Evidence) -> tuple[str, ...]:
+    if not evidence.parts.entities:
+        return ("The caption names no entity, so only the whole photo is compared with it.",)
+    pairs = zip(evidence.parts.entities, evidence.found, strict=True)
+    return tuple(f"{entity.phrase!r} was not found." for entity, found in pairs if not found.present)

@@ -1,0 +1,77 @@
+"""Fine-tune the region backbone together with the network above it."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from cite.datasets import Dataset
+from cite.features import Encoders
+from cite.features.backbones import Backbone
+from cite.images import read_photo
+from cite.model import Answers, Network, Pairs, Queries
+from cite.pipeline.batches import FeatureSplit
+from cite.regions import Regions
+from cite.storage import write_tensors
+
+
+class EndToEnd(Network):
+    """Takes batches that carry pixels, and computes their features instead of reading them."""
+
+    def __init__(self, head: Network, encoder: Backbone, rate: float) -> None:
+        super().__init__()
+        self.head = head
+        self.encoder = encoder
+        self.backbone = encoder.trainable()
+        self.rate = rate
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.backbone.eval()  # one photo at a time gives batch norm no statistics
+        return self
+
+    def features(self, pixels: Tensor | None, unit_boxes: Tensor) -> Tensor:
+        assert pixels is not None
+        return self.encoder.finish(self.backbone(pixels[None], unit_boxes))
+
+    def loss(self, batch: Pairs) -> Tensor:
+        photos = zip(batch.pixels, batch.unit_boxes.split(list(batch.counts)), strict=True)
+        rows = [self.features(pixels, boxes) for pixels, boxes in photos if len(boxes)]
+        return self.head.loss(replace(batch, regions=torch.cat(rows) if rows else batch.regions))
+
+    @torch.no_grad()
+    def answer(self, queries: Queries, with_captions: bool = False) -> Answers:
+        photos = [
+            replace(photo, features=self.features(photo.pixels, photo.unit_boxes))
+            for photo in queries.photos
+        ]
+        return self.head.answer(replace(queries, photos=photos), with_captions)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        tuned = [weight for weight in self.backbone.parameters() if weight.requires_grad]
+        return [*self.head.parameter_groups(), {"params": tuned, "lr": self.rate}]
+
+    def with_pixels(self, dataset: Dataset, split: FeatureSplit) -> FeatureSplit:
+        return replace(split, regions=partial(_regions_with_pixels, self.encoder, dataset, split))
+
+    def save_backbone(self, path: Path) -> None:
+        write_tensors(path, self.backbone.state_dict())
+
+
+def with_tuned_backbone(encoders: Encoders, path: Path, device: torch.device) -> Encoders:
+    """The weights' digest is in the cache's key, so no frozen feature is ever read for them."""
+    assert isinstance(encoders.regions, Backbone)
+    settings = encoders.regions.model_dump() | {"weights": None, "revision": None, "tuned": path}
+    regions = Backbone(**settings)
+    regions.use(device)
+    return replace(encoders, regions=regions)
+
+
+def _regions_with_pixels(
+    encoder: Backbone, dataset: Dataset, split: FeatureSplit, place: int
+) -> Regions:
+    photo = read_photo(dataset.photo_path(split.photos.samples[place]))
+    return replace(split.regions(place), pixels=encoder.pixels(photo))

@@ -1,0 +1,4 @@
+# @package _global_
+# The Similarity Network, with K more layers.
+model:
+  layout: deeper

@@ -1,0 +1,4 @@
+# @package _global_
+# CITE, with the concept weight branch.
+defaults:
+  - override /assign: learned

@@ -1,0 +1,4 @@
+# @package _global_
+# The Similarity Network.
+model:
+  K: 1

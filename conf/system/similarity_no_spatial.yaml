@@ -1,0 +1,5 @@
+# @package _global_
+# The Similarity Network without spatial features.
+model:
+  K: 1
+  spatial: 0

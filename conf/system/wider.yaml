@@ -1,0 +1,4 @@
+# @package _global_
+# The Similarity Network, with a last layer K times as wide.
+model:
+  layout: wider

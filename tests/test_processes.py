@@ -1,0 +1,93 @@
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+from test_commands import PROJECT, script
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def together(commands, cwd):
+    """Run (arguments, environment) pairs at once; returns each one's output."""
+    processes = [
+        subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            cwd=cwd,
+            env=os.environ | {"OMP_NUM_THREADS": "1"} | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for arguments, variables in commands
+    ]
+    try:
+        outputs = [process.communicate(timeout=240)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert not any(process.returncode for process in processes), outputs
+    return outputs
+
+
+def results(folder):
+    metrics = json.loads((folder / "metrics.json").read_text())
+    keys = ("phrases", "images", "accuracy", "accuracy_ci95", "by_category", "absence")
+    return [metrics[key] for key in keys], (folder / "predictions.jsonl").read_text()
+
+
+@pytest.fixture(scope="module")
+def odd(shapes_root, tmp_path_factory):
+    """33 test photos, which make two batches of unequal size, and 7 train photos."""
+    root = shutil.copytree(shapes_root, tmp_path_factory.mktemp("odd") / "data")
+    photos = (root / "train.txt").read_text().split()
+    (root / "test.txt").write_text("\n".join(photos[7:]))
+    (root / "train.txt").write_text("\n".join(photos[:7]))
+    return ["dataset=flickr30k", f"dataset.root={root}"]
+
+
+def test_two_nodes_train_and_count_each_phrase_once(odd, tmp_path):
+    port = free_port()
+    settings = [*odd, "recipe=demo", "optim.batch_size=8", "optim.average=1", "cache_dir=cache"]
+    settings += ["optim.patience=1", "optim.min_gain=0.9", "model.layout=separate", "assign=kmeans"]
+    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    nodes = [
+        ([*launcher, f"--master-port={port}", f"--node-rank={n}", PROJECT / "train.py", *settings], {})
+        for n in (0, 1)
+    ]
+    first, second = together(nodes, tmp_path)
+    assert "(sgd)" in first and "Accuracy on test" in first and "Accuracy" not in second
+    assert "Warning" not in first
+    (folder,) = tmp_path.glob("runs/*")
+    assert results(folder)[0][:2] == [132, 33]
+
+    alone = [PROJECT / "evaluate.py", *odd, f"checkpoint={folder}", "cache_dir=cache"]
+    together([([*alone, "run_dir=alone"], {})], tmp_path)
+    assert results(tmp_path / "alone") == results(folder)
+
+    slurm = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NODEID": "0"}
+    slurm |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    tasks = [
+        ([*alone, "run_dir=slurm"], slurm | {"SLURM_PROCID": task, "SLURM_LOCALID": task})
+        for task in "01"
+    ]
+    together(tasks, tmp_path)
+    assert results(tmp_path / "slurm") == results(folder)
+
+
+def test_asking_for_two_devices_starts_two_processes(odd, on_detector, tmp_path):
+    command = [PROJECT / "train.py", *odd, *on_detector, "trainer.accelerator=cpu", "run_dir=run"]
+    together([([*command, "trainer.devices=2", "+trainer.strategy=ddp"], {})], tmp_path)
+    assert results(tmp_path / "run")[0][0] == 132
+    assert "devices: 2" in (tmp_path / "run/config.yaml").read_text()
+
+
+def test_a_sweep_on_several_devices_is_refused(tmp_path):
+    refused = script("train.py", "-m", "seed=0,1", "trainer.devices=2", cwd=tmp_path)
+    assert refused.returncode == 1 and "hydra/launcher=joblib" in refused.stderr

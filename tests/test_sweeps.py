@@ -1,0 +1,136 @@
+import csv
+import json
+import re
+import shutil
+from statistics import fmean, stdev
+
+import hydra
+import numpy as np
+import pytest
+from test_commands import PROJECT, script, snapshot
+
+from cite.cli.config import compose
+from cite.cli.main import main
+from cite.cli.train import experiment_from
+
+
+def table(folder, name):
+    with (folder / "report" / f"{name}.csv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def metrics_of(folders):
+    return [json.loads((folder / "metrics.json").read_text()) for folder in folders]
+
+
+@pytest.fixture(scope="module")
+def sweep(small, tmp_path_factory):
+    """Run once for K=4 alone, and then again with more jobs."""
+    home = tmp_path_factory.mktemp("sweep")
+    common = [*small, "model.M=8,16", "seed=0,1", "run_dir=sweep"]
+    first = script("train.py", "-m", "model.K=4", *common, cwd=home)
+    assert first.returncode == 0, first.stderr
+    before = {path: data for path, data in snapshot(home).items() if path.name != "multirun.yaml"}
+    second = script("cite-train", "-m", *common, "model.K=1,4", cwd=home)
+    assert second.returncode == 0, second.stderr
+    assert second.stdout.count("Skipped, since it has finished") == 4
+    assert before.items() <= snapshot(home).items()
+    return home / "sweep"
+
+
+def test_the_report_of_a_sweep(sweep, predictions, capsys):
+    main(["report", str(sweep), "--json"])
+    printed = json.loads(capsys.readouterr().out)
+    assert [(row["system"], row["K"], row["M"], row["seeds"]) for row in printed["systems"]] == [
+        ("Similarity Network", 1, 8, 2),
+        ("Similarity Network", 1, 16, 2),
+        ("CITE, learned", 4, 8, 2),
+        ("CITE, learned", 4, 16, 2),
+    ]
+    folders = list(sweep.glob("*K-4_M-16*"))
+    accuracies = [metrics["accuracy"] for metrics in metrics_of(folders)]
+    for name in ("systems", "accuracy_by_k", "accuracy_by_m"):
+        last = table(sweep, name)[-1]
+        assert float(last["accuracy"]) == pytest.approx(fmean(accuracies))
+        assert float(last["deviation"]) == pytest.approx(stdev(accuracies))
+    assert len(table(sweep, "learning_curves")) == 8 * 2
+
+    best = max(sorted(folders), key=lambda folder: metrics_of([folder])[0]["val_accuracy"])
+    weights = np.array([row["concept_weights"] for row in predictions(best)])
+    rows = [row for row in table(sweep, "concept_weights") if row["category"] == "(all)"][-4:]
+    assert [float(row["mean"]) for row in rows] == pytest.approx(weights.mean(0))
+    assert [float(row["sd"]) for row in rows] == pytest.approx(weights.std(0))
+
+    page = (sweep / "report/index.html").read_text()
+    assert not re.search(r'(src|href)="(?!data:)', page) and page.count("<img") == 3 + 2 + 4
+    assert (sweep / "report/accuracy_by_k.png").stat().st_size > 5000
+
+
+def test_a_report_keeps_text_as_text_and_others_files_whole(trained, tmp_path):
+    folder = shutil.copytree(trained[1], tmp_path / "run")
+    lines = (folder / "predictions.jsonl").read_text().splitlines()
+    hostile = {"phrase": "=1+1<script>x</script>", "categories": ["$\\nope{$<b>"]}
+    rows = [json.dumps(json.loads(line) | hostile) for line in lines]
+    (folder / "predictions.jsonl").write_text("\n".join(rows))
+    (folder / "report").mkdir()
+    (folder / "report/mine.csv").write_text("mine")
+    with pytest.raises(SystemExit, match="not a report's"):
+        main(["report", str(folder)])
+    (folder / "report/mine.csv").rename(folder / "mine.csv")
+    main(["report", str(folder)])
+    (folder / "mine.csv").rename(folder / "report/mine.csv")
+    main(["report", str(folder)])
+    assert (folder / "report/mine.csv").read_text() == "mine"
+    assert "<script" not in (folder / "report/index.html").read_text()
+    assert table(folder, "frequent_phrases")[0]["phrase"].startswith("'=1+1")
+    with pytest.raises(SystemExit, match="no finished run"):
+        main(["report", str(folder / "model")])
+
+
+def test_an_assignment_written_from_the_docs(small, tmp_path):
+    code = re.search(r"```python\n(.*?)```", (PROJECT / "docs/extending.md").read_text(), re.S)[1]
+    (tmp_path / "mine.py").write_text(code)
+    (tmp_path / "my_conf/assign").mkdir(parents=True)
+    (tmp_path / "my_conf/assign/even.yaml").write_text("name: even")
+    own = ["--config-dir", "my_conf", "plugins=[mine]"]
+    trained = script("train.py", *own, "assign=even", *small, "run_dir=run", cwd=tmp_path)
+    assert trained.returncode == 0, trained.stderr
+    again = script("evaluate.py", *own, *small[:2], "checkpoint=run", "run_dir=again", cwd=tmp_path)
+    assert again.returncode == 0, again.stderr
+    first, second = metrics_of([tmp_path / "run", tmp_path / "again"])
+    assert first["accuracy"] == second["accuracy"]
+    main(["report", str(tmp_path)])
+    assert [row["system"] for row in table(tmp_path, "systems")] == ["CITE, even", "again"]
+    assert {row["mean"] for row in table(tmp_path, "concept_weights")} == {"0.25"}
+
+
+@pytest.mark.parametrize(
+    "launcher", [["joblib", "hydra.launcher.n_jobs=2"], ["submitit_local"]], ids=lambda l: l[0]  # noqa: E741
+)
+def test_launchers(sweep, small, tmp_path, launcher):
+    jobs = [*small, "model.K=1,4", "model.M=8", "seed=0", "run_dir=out"]
+    done = script("train.py", "-m", f"hydra/launcher={launcher[0]}", *launcher[1:], *jobs, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    names = sorted(path.parent.name for path in tmp_path.glob("out/*/metrics.json"))
+    assert len(names) == 2 and all((sweep / name).is_dir() for name in names)
+
+
+def test_a_preset_is_a_sweep(small, tmp_path):
+    narrowed = ["seed=0", "model.M=8,16"]
+    done = script("train.py", "study=table3", *small, *narrowed, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert len(list(tmp_path.glob("runs/table3/*/metrics.json"))) == 2
+
+
+@pytest.mark.parametrize("study", sorted(path.stem for path in PROJECT.glob("conf/study/*")))
+def test_every_job_of_a_preset_is_valid(study):
+    with hydra.initialize_config_module("cite.conf", version_base="1.3"):
+        swept = hydra.compose("train", [f"study={study}"], return_hydra_config=True)
+    jobs = [
+        experiment_from(compose([f"study={study}", f"{key}={value}"]))
+        for key, values in swept.hydra.sweeper.params.items()
+        if key != "seed"
+        for value in values.split(",")
+    ]
+    distinct = {repr((job.architecture, job.assignment, job.encoders)) for job in jobs}
+    assert len(distinct) >= len(jobs) - 1 > 0  # two lists may both hold the default
