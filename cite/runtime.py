@@ -1,12 +1,14 @@
 """Choose the device and the precision, and spread photos over the cores."""
 
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Literal, TypeVar
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from cite import ranks
@@ -15,7 +17,7 @@ from cite.errors import CiteError
 Precision = Literal["auto", "32-true", "bf16-mixed"]  # Lightning's names
 EncoderPrecision = Literal["auto", "float32", "bfloat16", "int8"]
 
-MAX_WORKERS = 8
+MAX_WORKERS = 16
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -29,7 +31,8 @@ def choose_device(name: str = "auto") -> torch.device:
         torch.empty(1, device=device)
     except (RuntimeError, AssertionError) as error:
         raise CiteError(f"The device {name!r} is not available here. Use auto or cpu.") from error
-    return device
+    # By number, since other threads do not share this one's current GPU.
+    return torch.empty(0, device=device).device
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -65,7 +68,9 @@ def autocast(precision: Precision, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
 
 
-def progress(items: Iterable[Item], label: str, unit: str, total: int | None = None) -> Iterable[Item]:
+def progress(
+    items: Iterable[Item], label: str, unit: str, total: int | None = None
+) -> Iterable[Item]:
     """A bar on standard error once the work proves long. A log file gets a line now and then."""
     interval = 0.5 if sys.stderr.isatty() else 30
     return tqdm(
@@ -105,3 +110,31 @@ def map_on_cores(work: Callable[[Item], Result], items: Sequence[Item]) -> Itera
 def _use_threads(count: int) -> None:
     torch.set_num_threads(count)
     torch.get_num_threads()  # applies the setting to this thread now
+
+
+class Together:
+    """Runs the items that threads bring at about the same time as one batch.
+
+    While one thread waits for a GPU, the others decode their photos and queue them here.
+    """
+
+    def __init__(self, work: Callable[[Tensor], Sequence[Tensor]]) -> None:
+        self.work = work
+        self.waiting: deque[tuple[Tensor, Future[list[Tensor]]]] = deque()
+        self.turn = threading.Lock()
+
+    def __call__(self, item: Tensor) -> list[Tensor]:
+        own: Future[list[Tensor]] = Future()
+        self.waiting.append((item, own))
+        with self.turn:
+            if not own.done():
+                taken = [self.waiting.popleft() for _ in range(len(self.waiting))]
+                try:
+                    outputs = self.work(torch.stack([item for item, _ in taken]))
+                except BaseException as error:  # or the other threads would wait for ever
+                    for _, future in taken:
+                        future.set_exception(error)
+                    raise
+                for row, (_, future) in enumerate(taken):
+                    future.set_result([output[row] for output in outputs])
+        return own.result()

@@ -1,9 +1,9 @@
 import json
 import os
-import string
 from pathlib import Path
 
 import pytest
+import tiny_models
 import torch
 from hypothesis import settings
 
@@ -81,23 +81,16 @@ def tiny_detectors(tmp_path_factory):
     import transformers
 
     torch.manual_seed(0)
-    pieces = ["!", *string.ascii_lowercase, *(f"{c}</w>" for c in string.ascii_lowercase)]
-    vocabulary = {p: n for n, p in enumerate([*pieces, "<|startoftext|>", "<|endoftext|>"])}
-    size = {
-        "hidden_size": 32,
-        "intermediate_size": 64,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-    }
+    tokenizer, size = tiny_models.clip_tokenizer(), tiny_models.SIZE
     folders = {}
     for family in ("OwlViT", "Owlv2"):
         config = getattr(transformers, f"{family}Config")(
             text_config=size
             | {
-                "vocab_size": len(vocabulary),
+                "vocab_size": len(tokenizer),
                 "max_position_embeddings": 32,
-                "bos_token_id": len(pieces),
-                "eos_token_id": len(pieces) + 1,
+                "bos_token_id": len(tokenizer) - 2,
+                "eos_token_id": len(tokenizer) - 1,
             },
             vision_config=size | {"image_size": 96, "patch_size": 16},
             projection_dim=32,
@@ -109,10 +102,13 @@ def tiny_detectors(tmp_path_factory):
         model.box_head.dense2.bias.data = torch.tensor([0, 0, 0.8, 0.8])  # the size of a shape
         folder = folders[family.lower()] = tmp_path_factory.mktemp(family)
         model.save_pretrained(folder)
-        transformers.CLIPTokenizer(vocab=vocabulary, merges=[], pad_token="!").save_pretrained(
-            folder
-        )
+        tokenizer.save_pretrained(folder)
     return folders
+
+
+@pytest.fixture(scope="session")
+def tiny_siglip(tmp_path_factory):
+    return tiny_models.dual_encoder("siglip", tmp_path_factory.mktemp("siglip"))
 
 
 @pytest.fixture(scope="session")

@@ -1,17 +1,12 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 
 import pytest
+from servers import free_port
 from test_commands import PROJECT, script
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def together(commands, cwd):
@@ -58,7 +53,16 @@ def test_two_nodes_train_and_count_each_phrase_once(odd, tmp_path):
     settings += ["optim.patience=1", "optim.min_gain=0.9", "model.layout=separate", "assign=kmeans"]
     launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     nodes = [
-        ([*launcher, f"--master-port={port}", f"--node-rank={n}", PROJECT / "train.py", *settings], {})
+        (
+            [
+                *launcher,
+                f"--master-port={port}",
+                f"--node-rank={n}",
+                PROJECT / "train.py",
+                *settings,
+            ],
+            {},
+        )
         for n in (0, 1)
     ]
     first, second = together(nodes, tmp_path)

@@ -105,11 +105,15 @@ def test_an_assignment_written_from_the_docs(small, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "launcher", [["joblib", "hydra.launcher.n_jobs=2"], ["submitit_local"]], ids=lambda l: l[0]  # noqa: E741
+    "launcher",
+    [["joblib", "hydra.launcher.n_jobs=2"], ["submitit_local"]],
+    ids=lambda l: l[0],  # noqa: E741
 )
 def test_launchers(sweep, small, tmp_path, launcher):
     jobs = [*small, "model.K=1,4", "model.M=8", "seed=0", "run_dir=out"]
-    done = script("train.py", "-m", f"hydra/launcher={launcher[0]}", *launcher[1:], *jobs, cwd=tmp_path)
+    done = script(
+        "train.py", "-m", f"hydra/launcher={launcher[0]}", *launcher[1:], *jobs, cwd=tmp_path
+    )
     assert done.returncode == 0, done.stderr
     names = sorted(path.parent.name for path in tmp_path.glob("out/*/metrics.json"))
     assert len(names) == 2 and all((sweep / name).is_dir() for name in names)

@@ -6,8 +6,8 @@ from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 
-from cite.cli.pictures import check_out, draw_on
-from cite.drawing import PALETTE, Mark
+from cite.cli.pictures import check_out, drawn, hit_marks
+from cite.drawing import save_picture
 from cite.errors import CiteError, PhotoError
 from cite.grounding.grounder import EncodedPhoto, Hit, check_request, load
 from cite.images import photo_files, photo_size
@@ -15,7 +15,6 @@ from cite.runtime import map_on_cores, progress
 from cite.words import locate_phrases, split_words
 
 log = logging.getLogger(__name__)
-
 
 
 def run(options: Namespace) -> None:
@@ -54,7 +53,7 @@ def run(options: Namespace) -> None:
             print("\n".join(f"{path}: " * many + _line(hit) for hit in hits))
         if options.out:
             name = f"{path.relative_to(options.image)}.png" if many else ""
-            _draw(path, hits, options.phrases, options.out / name)
+            save_picture(drawn(path, hit_marks(hits)), options.out / name)
     if options.json:
         print(json.dumps(rows, indent=2))
     if unreadable:
@@ -80,15 +79,3 @@ def _warn_about_caption(phrases: list[str], caption: str, reads_captions: bool) 
 def _line(hit: Hit) -> str:
     box = ", ".join(f"{value:.0f}" for value in hit.box)
     return f"{hit.phrase}: [{box}] score {hit.score:.2f}" + " (probably absent)" * (not hit.present)
-
-
-def _draw(path: Path, hits: list[Hit], phrases: list[str], out: Path) -> None:
-    marks = [
-        Mark(
-            hit.box,
-            f"{hit.phrase} {hit.score:.2f}" + " (absent?)" * (not hit.present),
-            PALETTE[phrases.index(hit.phrase) % len(PALETTE)],
-        )
-        for hit in hits
-    ]
-    draw_on(path, marks, out)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cite.cli.console import command
 
+CHECKPOINT = "a model folder or hub id (default: the bundled model)"
 DEVICES = "auto, cpu, cuda or cuda:N"
 METHODS = "default, global, gclip, gclip-enclosing, gclip-triplets, comclip-softmax, comclip-sum"
 
@@ -25,9 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
     ground = add("ground", "find phrases in a photo, or in each photo of a folder")
     ground.add_argument("image", type=Path, metavar="IMAGE", help="a photo or a folder")
     ground.add_argument("phrases", nargs="+", metavar="PHRASE")
-    ground.add_argument(
-        "--checkpoint", metavar="DIR", help="a model folder or hub id (default: the bundled model)"
-    )
+    ground.add_argument("--checkpoint", metavar="DIR", help=CHECKPOINT)
     ground.add_argument("--caption", metavar="TEXT", help="the sentence that the phrases come from")
     ground.add_argument(
         "--top", type=int, default=1, metavar="N", help="boxes a phrase (default: 1)"
@@ -97,6 +96,19 @@ def build_parser() -> argparse.ArgumentParser:
     report = add("report", "write the tables and plots of a run or a sweep into its folder")
     report.add_argument("folder", type=Path, metavar="RUN_OR_SWEEP")
 
+    summary = "try a model on a local web page"
+    demo = commands.add_parser("demo", help=summary, description=summary)
+    demo.add_argument("--checkpoint", metavar="DIR", help=CHECKPOINT)
+    demo.add_argument("--port", type=int, help="(default: the first free one from 7860)")
+    demo.add_argument("--device", default="auto", help=DEVICES)
+
+    export = add("export", "write a model that works offline, or predictions as COCO results")
+    export.add_argument("out", type=Path, metavar="OUT", help="a new folder")
+    export.add_argument("--checkpoint", metavar="DIR", help=CHECKPOINT)
+    export.add_argument("--onnx", action="store_true", help="as ONNX graphs, which need no torch")
+    export.add_argument("--coco", type=Path, metavar="RUN", help="this run's predictions")
+    export.add_argument("--annotations", type=Path, metavar="FILE", help="take COCO ids from it")
+
     cache = add("cache", "show the feature cache, or prune it")
     cache.add_argument("action", nargs="?", choices=("show", "prune"), default="show")
     cache.add_argument("keys", nargs="*", metavar="KEY", help="groups to prune, as shown")
@@ -112,7 +124,7 @@ def _add_matcher_options(parser: argparse.ArgumentParser) -> None:
     models = parser.add_argument_group("models, by hub name or folder")
     models.add_argument("--encoder", help="CLIP, OpenCLIP, SigLIP (default), BLIP or BLIP-2")
     models.add_argument(
-        "--detector", help="OWL-ViT (default), OWLv2, Grounding DINO, a CITE model or bundled"
+        "--detector", help="a CITE model (default: bundled), OWL-ViT, OWLv2 or Grounding DINO"
     )
     models.add_argument("--llm", metavar="MODEL", help="a chat model to decompose captions")
     models.add_argument("--llm-url", metavar="URL", help="its OpenAI-compatible endpoint")

@@ -4,8 +4,8 @@ import json
 from argparse import Namespace
 from dataclasses import asdict
 
-from cite.cli.pictures import check_out, draw_on
-from cite.drawing import PALETTE, Mark
+from cite.cli.pictures import check_out, drawn
+from cite.drawing import PALETTE, Mark, save_picture
 from cite.images import photo_size
 from cite.matching.matcher import Matcher, find_method, make_query
 
@@ -24,18 +24,18 @@ def run(options: Namespace) -> None:
     match = matcher_from(options).match(options.image, options.caption, method, options.triplet)
     if options.out:
         marks = [
-            Mark(part.box, f"{part.text[:48]} {part.weight:+.3f}", PALETTE[number % len(PALETTE)])
+            Mark(part.box, f"{part.text[:48]} {part.weight:+.4f}", PALETTE[number % len(PALETTE)])
             for number, part in enumerate(match.entities)
             if part.box
         ]
-        draw_on(options.image, marks, options.out)
+        save_picture(drawn(options.image, marks), options.out)
     if options.json:
         print(json.dumps({"method": options.method} | asdict(match), indent=2))
         return
     print(f"Score {match.score:.4f} ({options.method}); the encoder alone {match.global_score:.4f}")
     for part in (*match.entities, *match.relations):
         box = f"[{', '.join(f'{value:.0f}' for value in part.box)}] " if part.box else ""
-        print(f"  {part.text}: {box}weight {part.weight:+.3f}")
+        print(f"  {part.text}: {box}confidence {part.confidence:.2f}, weight {part.weight:+.4f}")
     for text, score in match.triplets:
         print(f"  {text}: score {score:.4f}")
     for note in match.notes:

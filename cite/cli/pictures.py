@@ -1,9 +1,12 @@
-"""The `--out` of the commands that draw."""
+"""What the commands that draw share."""
 
 from pathlib import Path
 
-from cite.drawing import Mark, draw_boxes, save_picture
+from PIL import Image
+
+from cite.drawing import PALETTE, Mark, draw_boxes
 from cite.errors import CiteError
+from cite.grounding.grounder import Hit
 from cite.images import read_photo
 
 LARGEST_PICTURE = 2048
@@ -17,6 +20,18 @@ def check_out(out: Path | None, image: Path) -> None:
         raise CiteError(f"--out {out} would write over or among the photos. Choose another place.")
 
 
-def draw_on(path: Path, marks: list[Mark], out: Path) -> None:
+def drawn(path: Path, marks: list[Mark]) -> Image.Image:
     photo = read_photo(path)
-    save_picture(draw_boxes(photo, marks, min(max(photo.size), LARGEST_PICTURE)), out)
+    return draw_boxes(photo, marks, min(max(photo.size), LARGEST_PICTURE))
+
+
+def hit_marks(hits: list[Hit]) -> list[Mark]:
+    phrases = list(dict.fromkeys(hit.phrase for hit in hits))
+    return [
+        Mark(
+            hit.box,
+            f"{hit.phrase} {hit.score:.2f}" + " (absent?)" * (not hit.present),
+            PALETTE[phrases.index(hit.phrase) % len(PALETTE)],
+        )
+        for hit in hits
+    ]

@@ -15,7 +15,7 @@ from torchvision.transforms.functional import normalize, to_tensor
 from cite.boxes import extent
 from cite.errors import CiteError, reason
 from cite.features.base import REGION_ENCODERS, RegionEncoder
-from cite.features.hub import Snapshot, snapshot
+from cite.features.hub import Snapshot
 from cite.features.x86 import Int8Linear, replace_linear_layers
 from cite.images import fit_longer_side
 from cite.runtime import EncoderPrecision, choose_encoder_precision
@@ -43,8 +43,11 @@ class Backbone(RegionEncoder):
     def prepare(self) -> None:
         _ = self.network
 
+    def pretrained(self) -> Snapshot | None:
+        return None if self.weights or self.tuned else self.hub
+
     def saved_settings(self) -> dict[str, Any]:
-        revision = None if self.weights or self.tuned else self.hub.revision
+        revision = self.hub.revision if self.pretrained() else None
         unused = set() if self.tuned else {"tuned"}
         return self.model_dump(mode="json", exclude=unused) | {"revision": revision}
 
@@ -76,7 +79,7 @@ class Backbone(RegionEncoder):
     def hub(self) -> Snapshot:
         if not self.recipe.hf_hub_id:
             raise CiteError(f"{self.model} has no pretrained weights. Set regions.weights.")
-        return snapshot(self.recipe.hf_hub_id, self.revision)
+        return self.find_model(self.recipe.hf_hub_id, self.revision)
 
     def _load(self) -> nn.Module:
         import timm

@@ -11,6 +11,7 @@ from pydantic import PrivateAttr
 from torch import Tensor
 
 from cite.errors import CiteError
+from cite.features.hub import Snapshot, snapshot
 from cite.regions import Regions
 from cite.registry import Component, Registry
 from cite.storage import Tensors, file_digest
@@ -22,9 +23,22 @@ class Encoder(Component):
     files: ClassVar[tuple[str, ...]] = ()  # settings that name a file; a saved model gets a copy
 
     _device: torch.device = PrivateAttr(default=torch.device("cpu"))
+    _own_copy: Path | None = PrivateAttr(default=None)  # of its hub model, in an exported folder
 
     def use(self, device: torch.device) -> None:
         self._device = device
+
+    def use_copy(self, folder: Path) -> None:
+        self._own_copy = folder
+
+    def find_model(self, model: str, revision: str | None) -> Snapshot:
+        if self._own_copy:
+            return Snapshot(self._own_copy, revision or "")
+        return snapshot(model, revision)
+
+    def pretrained(self) -> Snapshot | None:
+        """The hub model that it needs in order to encode, if any. An export copies it."""
+        return None
 
     def prepare(self) -> None:
         """Load whatever is needed. Called before several threads start to encode."""
@@ -39,6 +53,8 @@ class Encoder(Component):
         for setting in self.files:
             if path := getattr(self, setting):
                 identity[setting] = digest_of_given_file(path, setting)
+        if self._own_copy:  # which may be anybody's, whatever revision it names
+            identity["copy"] = snapshot(str(self._own_copy), None).revision
         if not type(self).__module__.startswith("cite."):
             identity["source"] = self.source_digest()
         return identity

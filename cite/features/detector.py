@@ -1,24 +1,25 @@
 """A frozen OWL-ViT or OWLv2: proposals, region features and phrase features in one object."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from pydantic import PrivateAttr
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import box_convert
 
 from cite.boxes import clip, extent
 from cite.errors import CiteError
 from cite.features.base import Proposer, TextEncoder
-from cite.features.hub import Snapshot, load_pretrained, snapshot
+from cite.features.hub import Snapshot, load_pretrained
 from cite.features.x86 import Int8Linear, PackedLinear, replace_linear_layers
 from cite.images import fit_longer_side
 from cite.regions import Regions
-from cite.runtime import EncoderPrecision, choose_encoder_precision, has_int8
+from cite.runtime import EncoderPrecision, Together, choose_encoder_precision, has_int8
 
 PADDING_GREY = (128, 128, 128)
 PHRASES_AT_ONCE = 128
@@ -40,8 +41,19 @@ class Detector(Proposer, TextEncoder):
     revision: str | None = None
     precision: EncoderPrecision = "auto"
 
+    _packs: bool = PrivateAttr(default=True)
+
     def prepare(self) -> None:
-        _ = self.network, self.preprocessing
+        _ = self.network, self.detect_together
+
+    def pretrained(self) -> Snapshot:
+        return self.hub
+
+    def plain_copy(self) -> "Detector":
+        """One that runs in float32 on ordinary layers alone, which ONNX can express."""
+        plain = Detector(model=self.model, revision=self.revision, precision="float32")
+        plain._own_copy, plain._packs = self._own_copy, False
+        return plain
 
     def saved_settings(self) -> dict[str, Any]:
         return super().saved_settings() | {"revision": self.hub.revision}
@@ -58,15 +70,17 @@ class Detector(Proposer, TextEncoder):
 
     @cached_property
     def hub(self) -> Snapshot:
-        return snapshot(self.model, self.revision)
+        return self.find_model(self.model, self.revision)
 
     @cached_property
     def network(self) -> Any:
         import transformers
 
-        kind = load_pretrained(transformers.AutoConfig, self.hub.folder).model_type
+        kind = self.hub.model_type
         if kind not in ("owlvit", "owlv2"):
-            raise CiteError(f"detector.model={self.model} is a {kind}; use an OWL-ViT or OWLv2.")
+            raise CiteError(
+                f"detector.model={self.model} is a {kind or 'folder without a model'}; use an OWL-ViT or OWLv2."
+            )
         name = "OwlViTForObjectDetection" if kind == "owlvit" else "Owlv2ForObjectDetection"
         network = load_pretrained(
             getattr(transformers, name), self.hub.folder, use_safetensors=True
@@ -78,7 +92,7 @@ class Detector(Proposer, TextEncoder):
                 layer.mlp.activation_fn = QuickGeluInPlace()
         if self.chosen_precision == "int8":
             replace_linear_layers(layers, Int8Linear)
-        if has_int8(self._device):  # an x86 CPU with oneDNN
+        if self._packs and has_int8(self._device):  # an x86 CPU with oneDNN
             replace_linear_layers(getattr(network, kind).text_model, PackedLinear)
         return network
 
@@ -88,46 +102,54 @@ class Detector(Proposer, TextEncoder):
 
         return load_pretrained(AutoTokenizer, self.hub.folder)
 
-    @cached_property
-    def preprocessing(self) -> tuple[Tensor, Tensor]:
-        """Each channel's mean and deviation. Both families use CLIP's."""
-        from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+    @property
+    def pads(self) -> bool:
+        """Whether a photo is padded to a square, and not stretched to one."""
+        return self.network.config.model_type == "owlv2"
 
-        return torch.tensor(OPENAI_CLIP_MEAN)[:, None, None], torch.tensor(OPENAI_CLIP_STD)[
-            :, None, None
-        ]
+    @cached_property
+    def detect_together(self) -> Together:
+        return Together(self.detect)
 
     @torch.inference_mode()
     def propose(self, photo: Image.Image, photo_id: str) -> Regions:
-        pads = self.network.config.model_type == "owlv2"
-        grid = self._feature_grid(self._square(photo, pads))  # (1, rows, columns, hidden)
-        hidden = grid.flatten(1, 2)
-
-        centres = self.network.box_predictor(hidden, grid)[0]
-        corners = box_convert(centres, "cxcywh", "xyxy").cpu()
-        frame = (max(photo.size), max(photo.size)) if pads else photo.size
+        pixels = torch.from_numpy(np.array(self._square(photo)))
+        if self._device.type == "cpu":  # each core has a photo of its own
+            corners, features = (part[0] for part in self.detect(pixels[None]))
+        else:
+            corners, features = self.detect_together(pixels.to(self._device))
+        frame = (max(photo.size), max(photo.size)) if self.pads else photo.size
         boxes = clip(corners * extent(frame, corners), photo.size)
+        return Regions(boxes.cpu(), features.half().cpu(), photo.size)
 
-        head, hidden = self.network.class_head, hidden[0]
-        scale = F.elu(head.logit_scale(hidden)) + 1
-        gain = scale / (head.dense0(hidden).norm(dim=1, keepdim=True) + 1e-6)
-        features = torch.cat([gain * hidden, gain, scale * head.logit_shift(hidden)], dim=1)
-        return Regions(boxes, features.half().cpu(), photo.size)
-
-    def _square(self, photo: Image.Image, pads: bool) -> Image.Image:
+    def _square(self, photo: Image.Image) -> Image.Image:
         side = self.network.config.vision_config.image_size
-        if not pads:
+        if not self.pads:
             return photo.resize((side, side), Image.Resampling.BICUBIC)
         square = Image.new("RGB", (side, side), PADDING_GREY)
         square.paste(fit_longer_side(photo, side))
         return square
 
-    def _feature_grid(self, square: Image.Image) -> Tensor:
-        mean, deviation = self.preprocessing
-        pixels = (torch.from_numpy(np.array(square)).permute(2, 0, 1) / 255 - mean) / deviation
+    def detect(self, squares: Tensor) -> tuple[Tensor, Tensor]:
+        """(N, side, side, 3) bytes -> boxes (N, R, 4) in [0, 1] of the square, and features."""
+        from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+
+        mean, deviation = (
+            torch.tensor(values, device=squares.device)[:, None, None]
+            for values in (OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
+        )
+        pixels = (squares.permute(0, 3, 1, 2) / 255 - mean) / deviation
         reduced = self.chosen_precision == "bfloat16"
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=reduced):
-            return self.network.image_embedder(pixels[None].to(self._device))[0].float()
+        with torch.autocast(self._device.type, torch.bfloat16) if reduced else nullcontext():
+            grid = self.network.image_embedder(pixels)[0].float()  # (N, rows, columns, hidden)
+        head, hidden = self.network.class_head, grid.flatten(1, 2)
+        centres, sides = self.network.box_predictor(hidden, grid).chunk(2, dim=2)
+        scale = F.elu(head.logit_scale(hidden)) + 1
+        gain = scale / (head.dense0(hidden).norm(dim=2, keepdim=True) + 1e-6)
+        return (
+            torch.cat([centres - sides / 2, centres + sides / 2], dim=2),
+            torch.cat([gain * hidden, gain, scale * head.logit_shift(hidden)], dim=2),
+        )
 
     def canonical(self, phrase: str) -> str:
         return super().canonical(phrase)[:LONGEST_PHRASE]
@@ -135,7 +157,6 @@ class Detector(Proposer, TextEncoder):
     @torch.no_grad()
     def encode_phrases(self, phrases: Sequence[str]) -> Tensor:
         """A phrase longer than the text tower takes (14 tokens) is read from its start."""
-        towers = getattr(self.network, self.network.config.model_type)
         tokens = self.tokenizer(
             list(phrases),
             truncation=True,
@@ -144,12 +165,20 @@ class Detector(Proposer, TextEncoder):
         )["input_ids"]
         # Batches of one length need no padding, which would be most of the work.
         lengths = torch.tensor([len(ids) for ids in tokens])
-        texts = torch.empty(len(tokens), towers.text_projection.out_features, device=self._device)
-        for length in lengths.unique():
-            for rows in (lengths == length).nonzero()[:, 0].split(PHRASES_AT_ONCE):
-                ids = torch.tensor([tokens[row] for row in rows.tolist()], device=self._device)
-                pooled = towers.text_model(input_ids=ids).pooler_output
-                texts[rows] = F.normalize(towers.text_projection(pooled))
+        batches = [
+            rows
+            for length in lengths.unique()
+            for rows in (lengths == length).nonzero()[:, 0].split(PHRASES_AT_ONCE)
+        ]
+        embedded = [
+            self.embed_tokens(torch.tensor([tokens[row] for row in rows], device=self._device))
+            for rows in batches
+        ]
+        return torch.cat(embedded)[torch.cat(batches).argsort()]
+
+    def embed_tokens(self, ids: Tensor) -> Tensor:
+        towers = getattr(self.network, self.network.config.model_type)
+        texts = F.normalize(towers.text_projection(towers.text_model(input_ids=ids).pooler_output))
         classes = self.network.class_head.dense0
         offsets = torch.stack([texts @ classes.bias, torch.ones_like(texts[:, 0])], dim=1)
         return torch.cat([texts @ classes.weight, offsets, texts], dim=1)

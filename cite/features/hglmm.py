@@ -15,7 +15,7 @@ from cite.errors import CiteError
 from cite.features import word_vectors
 from cite.features.base import TEXT_ENCODERS, Corpus, TextEncoder, digest_of_given_file
 from cite.features.fisher import Mixture, fit_mixture
-from cite.features.hub import Snapshot, snapshot
+from cite.features.hub import Snapshot
 from cite.storage import Tensors, pack_json, unpack_json
 from cite.words import split_words
 
@@ -59,11 +59,14 @@ class Hglmm(TextEncoder):
 
     @cached_property
     def hub(self) -> Snapshot:
-        return snapshot(self.model, self.revision)
+        return self.find_model(self.model, self.revision)
 
     @cached_property
     def hub_words(self) -> word_vectors.HubWords:
         return word_vectors.HubWords(self.hub.folder)
+
+    def pretrained(self) -> Snapshot | None:
+        return self.hub if self.vectors == "hub" else None
 
     def saved_settings(self) -> dict[str, Any]:
         revision = self.hub.revision if self.vectors == "hub" else None

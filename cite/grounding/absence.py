@@ -46,7 +46,12 @@ def presence_logits(
         asked = {
             place: phrases
             for place, sample, donor in zip(places, split.samples(places), donors, strict=True)
-            if (phrases := [*(sample.phrases if own is None else ()), *foreign_phrases(sample, donor)])
+            if (
+                phrases := [
+                    *(sample.phrases if own is None else ()),
+                    *foreign_phrases(sample, donor),
+                ]
+            )
         }
         if not asked:
             return []
@@ -57,7 +62,10 @@ def presence_logits(
 
     batches = [places for places in split.scoring_batches() if places[0] < MAX_PHOTOS]
     rows = list(chain(own or (), *ranks.map_shared(score, batches)))
-    values, mask = np.array([row[0] for row in rows], np.float32), np.array([row[1] for row in rows])
+    values, mask = (
+        np.array([row[0] for row in rows], np.float32),
+        np.array([row[1] for row in rows]),
+    )
     return PresenceLogits(values[mask], values[~mask])
 
 
@@ -65,12 +73,15 @@ def calibrate(model: Model, val: FeatureSplit) -> Calibration:
     return fit_calibration(*presence_logits(model, val))
 
 
-def measure_absence(model: Model, split: FeatureSplit, own: Sequence[tuple[float, bool]]) -> dict[str, float] | None:
+def measure_absence(
+    model: Model, split: FeatureSplit, own: Sequence[tuple[float, bool]]
+) -> dict[str, float] | None:
     from sklearn.metrics import roc_auc_score
 
     calibration = model.config.calibration
     present, absent = (
-        calibration.scores(torch.from_numpy(part)).numpy() for part in presence_logits(model, split, own)
+        calibration.scores(torch.from_numpy(part)).numpy()
+        for part in presence_logits(model, split, own)
     )
     if not len(present) or not len(absent):
         return None

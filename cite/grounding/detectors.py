@@ -15,6 +15,8 @@ from torchvision.ops import box_convert
 from cite.boxes import Box, clip, extent
 from cite.datasets import Phrase, Sample
 from cite.features import Encoders
+from cite.features.backbones import Backbone
+from cite.features.detector import Detector
 from cite.features.hub import Snapshot, load_pretrained, snapshot
 from cite.grounding.baseline import detector_answers
 from cite.grounding.grounder import Grounder, find_model
@@ -30,7 +32,7 @@ from cite.runtime import EncoderPrecision
 from cite.storage import digest, file_digest, write_tensors
 from cite.words import normalise
 
-DEFAULT_DETECTOR = "google/owlvit-base-patch32"
+DEFAULT_DETECTOR = "bundled"
 
 Source = Path | Image.Image  # only what comes from a file is cached
 
@@ -132,7 +134,9 @@ class GroundingDino(Finder):
                 entry = self._detect(photo, prompt)
                 if key:
                     write_tensors(path, entry)
-            rows = zip(entry["boxes"].tolist(), entry["scores"].tolist(), strict=True) if entry else ()
+            rows = (
+                zip(entry["boxes"].tolist(), entry["scores"].tolist(), strict=True) if entry else ()
+            )
             answers.append([Found(tuple(box), s, s >= self.threshold) for box, s in rows])
         return answers
 
@@ -175,4 +179,8 @@ def load_finder(
         if hub.model_type:
             settings = {"detector": {"model": name, "precision": precision}}
             return RegionFinder(Encoders.build(settings, device), cache)
-    return ModelFinder(Grounder(load_model(find_model(name), device)), cache)
+    grounder = Grounder(load_model(find_model(name), device))
+    for part in grounder.encoders.parts.values():
+        if precision != "auto" and isinstance(part, Detector | Backbone):
+            part.precision = precision
+    return ModelFinder(grounder, cache)

@@ -68,7 +68,9 @@ def deciding(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _check_contents(folder: Path, settings: Mapping[str, Any] | None) -> None:
-    held = [name for name in (METRICS, MODEL, CHECKPOINT, "config.json") if (folder / name).exists()]
+    held = [
+        name for name in (METRICS, MODEL, CHECKPOINT, "config.json") if (folder / name).exists()
+    ]
     if not held:
         return
     occupied = (

@@ -101,8 +101,10 @@ def load_model(folder: Path, device: torch.device) -> Model:
         encoders, text_file = None, None
         if config.encoders:
             encoders = Encoders.build(config.encoders, device)
-            for part in encoders.parts.values():
+            for group, part in encoders.parts.items():
                 _point_at_own_files(part, folder)
+                if own_copy(folder, group).is_dir():
+                    part.use_copy(own_copy(folder, group))
         if encoders and config.text_state:
             text_file = folder / TEXT_STATE
             state = read_tensors(text_file)
@@ -114,6 +116,11 @@ def load_model(folder: Path, device: torch.device) -> Model:
     except CiteError as error:
         raise CiteError(f"{folder / CONFIG}: {error}") from error
     return Model(config, network.eval().to(device), encoders, text_file, device)
+
+
+def own_copy(folder: Path, group: str) -> Path:
+    """Where an exported folder holds an encoder's pretrained model."""
+    return folder / f"pretrained_{group}"
 
 
 def read_config(folder: Path) -> ModelConfig:

@@ -54,7 +54,9 @@ class Embeddings:
 
         def encode(batches: list[list[View]]) -> Iterator[Tensor]:
             whole = read_photo(photo) if isinstance(photo, Path) else photo
-            small = fit_longer_side(whole, WORKING_SIDE) if max(whole.size) > WORKING_SIDE else whole
+            small = (
+                fit_longer_side(whole, WORKING_SIDE) if max(whole.size) > WORKING_SIDE else whole
+            )
             self.encoder.prepare()
             pad = self.encoder.crops_centre
             for batch in batches:

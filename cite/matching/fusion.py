@@ -30,13 +30,14 @@ class Fusion(Method):
             return [parts.triplet(relation) for relation in parts.relations]
         return [entity.phrase for entity in parts.entities] + [r.text for r in parts.relations]
 
+    def _groups(self, parts: Parts, found: Sequence[Found]) -> list[list[Found]]:
+        relations = () if self.per_triplet else parts.relations
+        return [[one] for one in found] + [[found[at] for at in r.members] for r in relations]
+
     def views(self, parts: Parts, found: Sequence[Found]) -> list[View]:
         """An entity's and then a relation's. The whole photo stands in for what was not found."""
-        groups = [[one] for one in found]
-        if not self.per_triplet:
-            groups += [[found[at] for at in relation.members] for relation in parts.relations]
         views = []
-        for group in groups:
+        for group in self._groups(parts, found):
             boxes = [one.box for one in group]
             if not all(one.present for one in group):
                 views.append(WHOLE)
@@ -67,10 +68,13 @@ class Fusion(Method):
         else:
             score, weights = fuse(texts, evidence.caption)
 
-        names = [entity.phrase for entity in parts.entities] + list(map(parts.triplet, parts.relations))
+        names = [entity.phrase for entity in parts.entities] + list(
+            map(parts.triplet, parts.relations)
+        )
+        beliefs = [min(one.score for one in group) for group in self._groups(parts, evidence.found)]
         shown = tuple(
-            Part(name, enclose(view.boxes) if view.boxes else None, weight)
-            for name, view, weight in zip(names, views, weights.tolist(), strict=False)
+            Part(name, enclose(view.boxes) if view.boxes else None, *figures)
+            for name, view, *figures in zip(names, views, weights.tolist(), beliefs, strict=False)
         )
         count = len(parts.entities)
         return Match(score, alone, shown[:count], shown[count:], triplets, notes)

@@ -99,7 +99,7 @@ class Matcher:
         wanted = [query.caption for query in queries]
         for method in methods:
             wanted += [text for of_query in parts.values() for text in method.texts(of_query)]
-            wanted += method.fixed_texts
+            wanted += method.fixed_texts()
         texts = self.embeddings.texts(wanted)
         prompts = {query: [entity.phrase for entity in parts[query].entities] for query in queries}
         phrases = [phrase for prompt in prompts.values() for phrase in prompt]
@@ -118,9 +118,10 @@ class Matcher:
                 for view in method.views(parts[query], boxes)
             )
             views |= self.embeddings.views(photo, (view for view in further if view != WHOLE))
+            kept: dict[Method, float] = {}
             return {
                 query: [
-                    method.score(Evidence(query.caption, parts[query], boxes, texts, views))
+                    method.score(Evidence(query.caption, parts[query], boxes, texts, views, kept))
                     for method in methods
                 ]
                 for query, boxes in zip(own, found, strict=True)

@@ -17,7 +17,8 @@ from cite.matching.views import WHOLE, View
 class Part:
     text: str
     box: Box | None  # None where the detector found nothing
-    weight: float
+    weight: float  # in the fusion; for the default, what it adds to the score
+    confidence: float  # the detector's
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Evidence(NamedTuple):
     found: Sequence[Found]  # an entity
     texts: Mapping[str, Tensor]
     views: Mapping[View, Tensor]
+    of_photo: dict["Method", float]  # where a method may keep what holds for all of its captions
 
     def cosine(self, view: View, text: str) -> float:
         return float(cosine(self.views[view], self.texts[text]))
@@ -51,7 +53,10 @@ class Method:
     """The encoder alone. Other methods ask for more texts and views, and score with those."""
 
     grounds = False
-    fixed_texts: Sequence[str] = ()  # the same for every caption
+
+    def fixed_texts(self) -> list[str]:
+        """Those that are the same for every caption."""
+        return []
 
     def texts(self, parts: Parts) -> list[str]:
         return []
@@ -68,4 +73,6 @@ def missing_parts(evidence: Evidence) -> tuple[str, ...]:
     if not evidence.parts.entities:
         return ("The caption names no entity, so only the whole photo is compared with it.",)
     pairs = zip(evidence.parts.entities, evidence.found, strict=True)
-    return tuple(f"{entity.phrase!r} was not found." for entity, found in pairs if not found.present)
+    return tuple(
+        f"{entity.phrase!r} was not found." for entity, found in pairs if not found.present
+    )

@@ -14,26 +14,30 @@ SLIMMEST_CROP = 0.75  # its shorter side, over its longer
 
 
 class View(NamedTuple):
-    kind: Literal["whole", "mask", "crop"] = "whole"
-    boxes: tuple[tuple[int, ...], ...] = ()  # in whole pixels, so that near twins are one view
+    kind: Literal["whole", "mirror", "mask", "crop"] = "whole"
+    boxes: tuple[Box, ...] = ()  # in whole pixels, so that near twins are one view
 
 
-WHOLE = View()
+WHOLE, MIRRORED = View(), View("mirror")
 
 
 def masked(boxes: Iterable[Box]) -> View:
     """The paper's sub-image: the full frame, black outside the boxes."""
-    return View("mask", tuple(sorted({tuple(map(round, box)) for box in boxes})))
+    return View("mask", tuple(sorted({_rounded(box) for box in boxes})))
 
 
 def cropped(box: Box) -> View:
-    return View("crop", (tuple(map(round, box)),))
+    return View("crop", (_rounded(box),))
+
+
+def _rounded(box: Box) -> Box:
+    return round(box[0]), round(box[1]), round(box[2]), round(box[3])
 
 
 def render(view: View, photo: Image.Image, original: Size, pad: bool) -> Image.Image:
     """`photo` may be a smaller copy. Padding to a square keeps a centre crop from cutting boxes."""
-    if view.kind == "whole":
-        return photo
+    if not view.boxes:
+        return photo if view == WHOLE else ImageOps.mirror(photo)
     scale = photo.width / original[0]
     boxes = [[scale * value for value in box] for box in view.boxes]
     if view.kind == "crop":

@@ -119,8 +119,12 @@ class NearestCentre(Assigner):
         clusters = cluster.KMeans(concepts, n_init=3, random_state=self.seed).fit(features.numpy())
         self.centres.copy_(torch.from_numpy(clusters.cluster_centers_))
 
+    def distances(self, features: Tensor) -> Tensor:
+        """Squared: (N, K). By hand, since ONNX has no `cdist` and autocast would round a product."""
+        return torch.stack([(features - centre).square().sum(1) for centre in self.centres], dim=1)
+
     def forward(self, features: Tensor, texts: Sequence[str]) -> ConceptWeights:
-        nearest = torch.cdist(features.float(), self.centres).argmin(1)
+        nearest = self.distances(features).argmin(1)
         return ConceptWeights(F.one_hot(nearest, len(self.centres)).float())
 
 
@@ -128,7 +132,7 @@ class NearCentres(NearestCentre):
     """A softmax of the squared distances, in units of their spread over the centres."""
 
     def forward(self, features: Tensor, texts: Sequence[str]) -> ConceptWeights:
-        distances = torch.cdist(features.float(), self.centres).square()
+        distances = self.distances(features)
         spread = distances.std(1, correction=0, keepdim=True).clamp_min(1e-12)
         return ConceptWeights((-distances / spread).softmax(1))
 

@@ -1,5 +1,6 @@
 """A conditional head that re-ranks and corrects a frozen detector's shortlist."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -232,12 +233,23 @@ class RankerNetwork(Network):
         foreign = self.detect(queries, embedded, *_foreign_pairs(queries)).presence
         labels = torch.cat([own, -torch.ones_like(foreign)])
         total = total + logistic_loss(torch.cat([detections.presence[pair_of], foreign]), labels)
-        return total + self.settings.l1 * self.assigner.mean_penalty(ranking.concept_logits, queries.phrase_of)
+        return total + self.settings.l1 * self.assigner.mean_penalty(
+            ranking.concept_logits, queries.phrase_of
+        )
 
     @torch.no_grad()
     def answer(self, queries: Queries, with_captions: bool = False) -> Answers:
         """The best candidate's logit is that of the phrase being in the photo at all."""
-        photo_of, phrase_of, pair_of = queries.distinct()
+        return self.decide(queries, queries.distinct(), with_captions, self.votes())
+
+    def votes(self) -> bool:
+        """An untrained head has no probabilities to vote with, and must answer as the detector."""
+        return self.settings.voting and bool(self.classifier.weight.any())
+
+    def decide(
+        self, queries: Queries, distinct: Sequence[Tensor], with_captions: bool, votes: bool
+    ) -> Answers:
+        photo_of, phrase_of, pair_of = distinct
         embedded = self.embed(queries)
         detections = self.detect(queries, embedded, photo_of, phrase_of)
         ranking = self.rank(queries, embedded, detections, photo_of, phrase_of)
@@ -247,8 +259,7 @@ class RankerNetwork(Network):
             if with_captions
             else ranking.logits[pair_of]
         )
-        # An untrained head has no probabilities to vote with, and must answer as the detector.
-        if self.settings.voting and self.classifier.weight.any():
+        if votes:
             with torch.autocast(boxes.device.type, enabled=False):
                 boxes, logits = vote(boxes, logits)
         logits = logits - logits.amax(1, keepdim=True) + detections.presence[pair_of, None]
@@ -293,10 +304,6 @@ def _foreign_pairs(queries: Queries) -> tuple[Tensor, Tensor]:
     for photo, own in enumerate(texts):
         is_foreign = foreign_to(own)
         donor = sorted(asked[(photo + 1) % len(asked)] - asked[photo])
-        pairs += [
-            (photo, phrase)
-            for phrase in donor
-            if is_foreign(queries.texts[phrase])
-        ]
+        pairs += [(photo, phrase) for phrase in donor if is_foreign(queries.texts[phrase])]
     photo_of, phrase_of = queries.photo_of.new_tensor(pairs).view(-1, 2).T
     return photo_of, phrase_of

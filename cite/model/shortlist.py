@@ -21,6 +21,8 @@ class Shortlist(NamedTuple):
 
 def dot_with_regions(keys: Tensor, regions: Tensor, photo_of: Tensor) -> Tensor:
     """Keys in photo order (N, D), each with its own photo's regions (photos, R, D) -> (N, R)."""
+    if len(regions) == 1:
+        return keys @ regions[0].T
     asked = keys.split(photo_of.bincount(minlength=len(regions)).tolist())
     return torch.cat([rows @ own.T for rows, own in zip(asked, regions.unbind(), strict=True)])
 
@@ -57,8 +59,10 @@ def build_shortlist(
     """
     singles = boxes.shape[1]
     members = min(unions + 1, singles)
-    near, far = boxes[:, :members].chunk(2, dim=2)
-    enclosing = torch.cat([near.cummin(1).values, far.cummax(1).values], dim=2)[:, 1:]
+    near, far = boxes[:, None, :members].chunk(2, dim=3)
+    # A mask in place of `cummin`, which ONNX lacks.
+    inside = torch.ones(members, members, dtype=torch.bool, device=boxes.device).tril()[1:, :, None]
+    enclosing = torch.cat([near.where(inside, 1).amin(2), far.where(inside, 0).amax(2)], dim=2)
     whole = boxes.new_tensor([0, 0, 1, 1]).expand(len(boxes), 1, 4)
     candidates = torch.cat([boxes, enclosing, whole], dim=1)
 

@@ -114,7 +114,10 @@ class RegionStore:
             with suppress(DamagedFileError):
                 first, *truth = self._read(request, verify, group)
                 count = self.encoders.proposer.model_dump()["count"]
-                return [first | {name: first[name][:count] for name in ("boxes", "features")}, *truth]
+                return [
+                    first | {name: first[name][:count] for name in ("boxes", "features")},
+                    *truth,
+                ]
         return None
 
     def _read(self, request: Request, verify: bool, group: Path | None = None) -> list[Tensors]:

@@ -83,7 +83,9 @@ def _earlier_files(folder: Path) -> set[str]:
 
 
 def _same_data(variants: list[Variant]) -> bool:
-    found = {variant.runs[0].metrics.get("baselines", {}).get("whole_photo") for variant in variants}
+    found = {
+        variant.runs[0].metrics.get("baselines", {}).get("whole_photo") for variant in variants
+    }
     return len(found) == 1
 
 

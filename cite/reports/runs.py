@@ -107,7 +107,10 @@ def _read_run(folder: Path) -> Run:
         path = folder / MODEL / "config.json"
         with expecting(path):
             config = read_json(path)
-            for group, built in {"model": config["network"], "assign": config["assignment"]}.items():
+            for group, built in {
+                "model": config["network"],
+                "assign": config["assignment"],
+            }.items():
                 settings |= {f"{group}.{key}": value for key, value in built.items()}
     metrics = read_json(folder / METRICS)
     with expecting(folder / METRICS):

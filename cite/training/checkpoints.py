@@ -46,7 +46,7 @@ class EachEpoch(Checkpoint):
         self.data = ""  # a digest of what is trained on
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        trainer.save_checkpoint(self.path)
+        trainer.save_checkpoint(self.path, weights_only=False)  # with the optimiser
 
     def state_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "data": self.data}

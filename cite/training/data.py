@@ -15,10 +15,11 @@ from cite import ranks
 from cite.errors import CiteError
 from cite.model import Pairs, Queries
 from cite.pipeline.batches import MAX_PHOTOS, FeatureSplit
-from cite.runtime import MAX_WORKERS
 from cite.training.resident import ResidentFeatures, room_on
 from cite.training.sampling import sample_pairs
 from cite.training.settings import Experiment, Sampling
+
+MAX_WORKERS = 12
 
 Plan = tuple[list[int], int]  # a batch's photos, and the seed for its negatives
 

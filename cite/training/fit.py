@@ -31,7 +31,9 @@ def build_trainer(experiment: Experiment, folder: Path) -> tuple[Trainer, Schedu
     device = experiment.device
     options: dict[str, Any] = {
         "accelerator": device.type,
-        "devices": experiment.devices,
+        "devices": [device.index]
+        if device.index and not experiment.cluster
+        else experiment.devices,
         "precision": choose_precision(experiment.precision, device),
         "default_root_dir": folder,
         "logger": _loggers(experiment.logger, folder),

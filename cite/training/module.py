@@ -73,7 +73,9 @@ class GroundingModule(LightningModule):
 
     def training_step(self, batch: Pairs | Queries, batch_index: int) -> Tensor:
         loss = self.network.loss(batch)
-        self.log("train/loss", loss, on_step=False, on_epoch=True, batch_size=len(batch), sync_dist=True)
+        self.log(
+            "train/loss", loss, on_step=False, on_epoch=True, batch_size=len(batch), sync_dist=True
+        )
         if ranks.count() > 1:  # DDP waits for every gradient, and a batch may skip whole layers
             trained = (weight for weight in self.network.parameters() if weight.requires_grad)
             loss = loss + 0 * sum(weight.view(-1)[0] for weight in trained)

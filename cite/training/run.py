@@ -167,7 +167,10 @@ def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
 
 
 def _departures(encoders: Encoders | None, config: ModelConfig) -> list[str]:
-    parts: list[Any] = [*(encoders.parts.values() if encoders else ()), NETWORKS.build(config.network)]
+    parts: list[Any] = [
+        *(encoders.parts.values() if encoders else ()),
+        NETWORKS.build(config.network),
+    ]
     return [line for part in parts for line in part.departures()]
 
 

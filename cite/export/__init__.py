@@ -1,0 +1,1 @@
+"""Models and predictions in forms that work elsewhere."""

@@ -1,0 +1,34 @@
+"""A model folder with its pretrained models inside, which needs no network."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cite.errors import CiteError
+from cite.features.hub import PATTERNS
+from cite.features.proposal_files import ProposalFiles
+from cite.grounding.grounder import Grounder
+from cite.grounding.saved import own_copy
+from cite.storage import replacing
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yield a place to fill, which becomes `folder` once it is complete."""
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise CiteError(f"{folder} exists, and an export never overwrites. Choose another name.")
+    with replacing(folder.resolve()) as partial:
+        yield partial
+
+
+def export_folder(grounder: Grounder, folder: Path) -> None:
+    if isinstance(grounder.encoders.proposer, ProposalFiles):
+        raise CiteError("This model reads its proposals from files, so it cannot stand alone.")
+    with new_folder(folder) as partial:
+        grounder.model.save(partial)
+        for group, part in grounder.encoders.parts.items():
+            if hub := part.pretrained():
+                own_copy(partial, group).mkdir()
+                for path in (path for pattern in PATTERNS for path in hub.folder.glob(pattern)):
+                    shutil.copyfile(path, own_copy(partial, group) / path.name)

@@ -1,0 +1,61 @@
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from servers import free_port, running
+
+import cite
+
+HOSTILE = "<img src=x onerror=\"document.title='run'\"> **red** circle"
+
+
+def listening(port):
+    """The local addresses, in the kernel's notation, on which the port is open."""
+    tables = (path.read_text().splitlines()[1:] for path in Path("/proc/net").glob("tcp*"))
+    rows = (line.split() for table in tables for line in table)
+    return {row[1] for row in rows if row[1].endswith(f":{port:04X}") and row[3] == "0A"}
+
+
+@pytest.mark.skipif(
+    not shutil.which("chromium") or sys.platform != "linux", reason="needs chromium"
+)
+def test_the_page_in_a_browser(trained, shapes_root, tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    port, photo = free_port(), shapes_root / "flickr30k-images/test0.jpg"
+    address, elsewhere = f"http://127.0.0.1:{port}/", []
+
+    def only_the_demo(route):
+        if route.request.url.startswith(address):
+            route.continue_()
+        else:
+            elsewhere.append(route.request.url)
+            route.abort()
+
+    command = [sys.executable, "-m", "cite", "demo", "--port", port, "--checkpoint", trained[1]]
+    with running(command, port, tmp_path / "log"), sync_playwright() as playwright:
+        assert listening(port) == {f"0100007F:{port:04X}"}
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        expect.set_options(timeout=30_000)
+        page.route("**/*", only_the_demo)
+        page.goto(address)
+        page.get_by_role("button", name="Find").click()
+        expect(page.get_by_text("Give a photo")).to_be_visible()
+
+        page.locator("input[type=file]").first.set_input_files(photo)
+        expect(page.locator("img[src*='test0']")).to_be_visible()
+        page.get_by_label("One a line").fill(HOSTILE)
+        page.get_by_role("button", name="Find").click()
+        (hit,) = cite.load(trained[1]).ground(photo, HOSTILE)
+        for text in (HOSTILE, ", ".join(f"{value:.0f}" for value in hit.box)):
+            expect(page.get_by_text(text).last).to_be_visible()
+        assert page.title() == "CITE" and not page.locator("img[src=x]").count()
+        expect(page.locator("img[src$='.jpeg']")).to_be_visible()
+
+        page.get_by_label("One a line").fill("")
+        page.get_by_label("Caption").fill("A red circle next to a blue square")
+        page.get_by_role("button", name="Find").click()
+        expect(page.get_by_text("a blue square", exact=True).last).to_be_visible()
+    assert not elsewhere
+    assert "Warning" not in (tmp_path / "log").read_text()
