@@ -3,6 +3,7 @@
 import logging
 import platform
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -22,6 +23,12 @@ def experiment(root, *overrides):
     values = compose(["dataset=flickr30k", "detector_baseline=false", *overrides])
     values["dataset"]["root"] = Path(root)
     return experiment_from(values)
+
+
+def seconds(work, *arguments):
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
 
 
 def print_hardware():

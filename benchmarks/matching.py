@@ -22,6 +22,7 @@ from cite.matching.benchmarks import read_comvg
 from cite.matching.matcher import METHODS
 from cite.matching.methods import Evidence
 from cite.matching.views import WHOLE, render
+from cite.pipeline.lazy_photo import LazyPhoto
 
 NAMES = ("global", "gclip", "default")
 SAMPLE = 8  # rows
@@ -37,7 +38,9 @@ class Loop:
 
     def scores(self, path, caption):
         photo, parts = read_photo(path), self.matcher.decomposer.decompose(caption)
-        (found,) = self.matcher.finder.find(photo, [[entity.phrase for entity in parts.entities]])
+        (found,) = self.matcher.finder.find(
+            LazyPhoto(photo), [[entity.phrase for entity in parts.entities]]
+        )
         methods = [METHODS[name] for name in NAMES]
         texts = [caption, *(text for method in methods for text in method.texts(parts))]
         views = [WHOLE, *(view for method in methods for view in method.views(parts, found))]

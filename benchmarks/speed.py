@@ -1,6 +1,6 @@
-"""Training and scoring beside the dense baseline, at the paper's sizes, on the CPU.
+"""Training and scoring beside the dense baseline, at the paper's sizes, on a GPU if there is one.
 
-    python benchmarks/speed.py FLICKR30K_ROOT
+    python benchmarks/speed.py FLICKR30K_ROOT [OVERRIDE...]
 
 Annotations, Edge Boxes and VGG16 features are real. Phrase vectors are random, since only a
 large data set supports the paper's 6,000 values.
@@ -11,24 +11,26 @@ import sys
 import tempfile
 import time
 import zlib
+from copy import deepcopy
 from itertools import islice
 from pathlib import Path
 
 import torch
-from common import experiment, finish, print_hardware, report
+from common import experiment, finish, print_hardware, report, seconds
 from dense import dense_logits, dense_step, shuffled_batches
 from lightning import Callback
+from torch.utils.flop_counter import FlopCounterMode
 
 from cite.features import TEXT_ENCODERS, TextEncoder
 from cite.features.hglmm import Hglmm
 from cite.grounding.evaluation import score_split
 from cite.runtime import has_bfloat16
+from cite.training.data import GroundingData
 from cite.training.fit import build_trainer, fit
 from cite.training.run import prepare
 
-SETTINGS = ["~text", "+text.name=random", "dataset.train_photos=280", "trainer.accelerator=cpu"]
-TARGETS = {"32-true": (15, 2.5), "bf16-mixed": (60, 10)}
-DENSE_BATCHES = 2
+SETTINGS = ["~text", "+text.name=random", "dataset.train_photos=280"]
+TASKS = {"training": (100, 50_000), "scoring": (20, 50_000)}  # x dense; phrases/s on an H100
 
 
 @TEXT_ENCODERS.register("random")
@@ -46,10 +48,12 @@ class EpochTimer(Callback):
         self.start = time.perf_counter()
 
     def on_train_epoch_end(self, trainer, module):
+        if module.device.type == "cuda":
+            torch.cuda.synchronize()
         self.seconds = time.perf_counter() - self.start
 
 
-def dense_rates(run):
+def dense_rates(run, steps=2):
     """Phrases a second, with the batches already in memory."""
     model, splits = prepare(run)
     network, chance = model.network.train(), torch.Generator().manual_seed(0)
@@ -57,55 +61,83 @@ def dense_rates(run):
     dense_step(
         network, optimiser, next(shuffled_batches(splits["train"], 8, chance)), run.sampling, chance
     )
-    batches = list(islice(shuffled_batches(splits["train"], 200, chance), DENSE_BATCHES))
+    batches = list(islice(shuffled_batches(splits["train"], 200, chance), steps))
     start = time.perf_counter()
     for queries in batches:
         dense_step(network, optimiser, queries, run.sampling, chance)
-    training = 200 * DENSE_BATCHES / (time.perf_counter() - start)
+    training = 200 * steps / (time.perf_counter() - start)
     network.eval()
     start = time.perf_counter()
     with torch.inference_mode():
         for queries in batches:
             dense_logits(network, queries)
-    return training, 200 * DENSE_BATCHES / (time.perf_counter() - start)
+    return training, 200 * steps / (time.perf_counter() - start)
 
 
-def our_rates(run):
-    """Phrases a second in the second whole epoch, and in evaluate.py's loop over the test split."""
-    model, splits = prepare(run)
+def train_epochs(run, model, splits):
+    """The seconds of the last epoch, with loading and without validation."""
     timer = EpochTimer()
     with tempfile.TemporaryDirectory() as folder:
         trainer, schedule = build_trainer(run, Path(folder))
         trainer.callbacks.append(timer)
         fit(trainer, schedule, run, model.network, splits["train"], splits["val"])
-    start = time.perf_counter()
-    score_split(model, splits["test"], None, io.StringIO())
-    scoring = splits["test"].phrase_count / (time.perf_counter() - start)
-    return splits["train"].phrase_count / timer.seconds, scoring
+    return timer.seconds
 
 
-def main(root):
+def score(model, split):
+    """evaluate.py's loop."""
+    score_split(model, split, None, io.StringIO())
+
+
+def peak_flops(dtype):
+    """Of the matrix product that this machine does best."""
+    square = torch.randn(2048, 2048).to(dtype)
+    return 2 * 2048**3 / min(seconds(torch.mm, square, square) for _ in range(8))
+
+
+def flops_a_phrase(run, model, splits):
+    """In the matrix products of some training steps, and of scoring some photos."""
+    data, network = GroundingData(splits["train"], splits["val"], run), deepcopy(model.network)
+    batches = [data.train[plan] for plan in islice(data.plans, 5)]
+    with FlopCounterMode(display=False) as training:
+        for batch in batches:
+            network.train().loss(batch).backward()
+    asked = [splits["test"].queries(places) for places in splits["test"].scoring_batches()]
+    with FlopCounterMode(display=False) as scoring:
+        for queries in asked:
+            network.eval().answer(queries)
+    counted = ((training, batches), (scoring, asked))
+    return [counter.get_total_flops() / sum(map(len, parts)) for counter, parts in counted]
+
+
+def main(root, *overrides):
     print_hardware()
-    dense = dense_rates(experiment(root, *SETTINGS))
-    for task, rate in zip(("training", "scoring"), dense, strict=True):
-        report(f"Dense float32 {task}", rate, "phrases/s")
-    for precision, targets in TARGETS.items():
-        if precision == "bf16-mixed" and not has_bfloat16(torch.device("cpu")):
-            print("This CPU has no bfloat16, so that path is not timed.")
+    dense = dense_rates(experiment(root, *SETTINGS, "trainer.accelerator=cpu"))
+    for task, rate in zip(TASKS, dense, strict=True):
+        report(f"Dense float32 {task} on the CPU", rate, "phrases/s")
+    loop = ["trainer.max_epochs=2", "trainer.limit_val_batches=0", *overrides]
+    for precision, dtype in {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}.items():
+        run = experiment(root, *SETTINGS, *loop, f"trainer.precision={precision}")
+        if dtype == torch.bfloat16 and not has_bfloat16(run.device):
+            print("This device has no bfloat16, so that path is not timed.")
             continue
-        loop = [
-            f"trainer.precision={precision}",
-            "trainer.max_epochs=2",
-            "trainer.limit_val_batches=0",
-        ]
-        rates = our_rates(experiment(root, *SETTINGS, *loop))
-        for task, rate, base, target in zip(
-            ("training", "scoring"), rates, dense, targets, strict=True
-        ):
-            report(f"CITE {precision} {task}", rate, "phrases/s")
-            report("  against dense", rate / base, "x", at_least=target)
+        model, splits = prepare(run)
+        on_cpu = run.device.type == "cpu"
+        needed = flops_a_phrase(run, model, splits) if on_cpu else (None, None)
+        rates = (
+            splits["train"].phrase_count / train_epochs(run, model, splits),
+            splits["test"].phrase_count / seconds(score, model, splits["test"]),
+        )
+        for task, rate, base, flops in zip(TASKS, rates, dense, needed, strict=True):
+            ratio, on_h100 = TASKS[task]
+            report(f"CITE {precision} {task}", rate, "phrases/s", None if on_cpu else on_h100)
+            report("  against dense", rate / base, "x", at_least=ratio)
+            if on_cpu:
+                peak = peak_flops(dtype)
+                report("  matrix products a phrase", flops / 1e9, "GFLOP")
+                report(f"  of this CPU's {peak / 1e9:.0f} GFLOP/s", 100 * rate * flops / peak, "%")
     finish()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -25,6 +25,12 @@ def from_xywh(values: Sequence[float]) -> Box:
     return x, y, x + width, y + height
 
 
+def from_centres(boxes: Tensor) -> Tensor:
+    """(..., 4) centres and sides, as detectors give them."""
+    centres, sides = boxes.chunk(2, dim=-1)
+    return torch.cat([centres - sides / 2, centres + sides / 2], dim=-1)
+
+
 def enclose(boxes: Sequence[Box]) -> Box:
     x0, y0, x1, y1 = zip(*boxes, strict=True)
     return min(x0), min(y0), max(x1), max(y1)

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from operator import length_hint
 from typing import Literal, TypeVar
 
 import torch
@@ -86,10 +87,10 @@ def progress(
     )
 
 
-def map_on_cores(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+def map_on_cores(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map`, in order, with an item a core: much of a photo's work cannot use several."""
     cores = torch.get_num_threads()
-    workers = min(cores, MAX_WORKERS, len(items))
+    workers = min(cores, MAX_WORKERS, length_hint(items, cores))
     if workers <= 1:
         yield from map(work, items)
         return

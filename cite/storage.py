@@ -69,7 +69,9 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
 
 def write_json(path: Path, value: object) -> None:
     with replacing(path) as partial:
-        partial.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", "utf-8")
+        partial.write_text(
+            json.dumps(value, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace"
+        )
 
 
 def write_tensors(path: Path, tensors: Tensors) -> None:

@@ -9,24 +9,29 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
+from safetensors.torch import load_file
 from torch.nn import functional as F
 
 import cite
 from cite.cli.main import main
 from cite.errors import CiteError
-from cite.grounding.detectors import Finder, Found, load_finder
+from cite.grounding.detectors import Found, load_finder
 from cite.matching import default
 from cite.matching.encoders import load_encoder
 from cite.matching.matcher import METHODS, Query
 from cite.matching.views import cropped, masked, render
 from cite.pipeline.cache import Cache
+from cite.pipeline.lazy_photo import LazyPhoto
 
 CPU = torch.device("cpu")
 CAPTION = "A man is holding a sign"
 BOXES = {"a man": (10, 20, 70, 100), "a sign": (90, 0, 150, 40)}
 
 
-class Fixed(Finder):
+class Fixed:
+    def prepare(self, phrases):
+        pass
+
     def find(self, photo, prompts):
         return [
             [
@@ -202,7 +207,7 @@ def test_a_resnet_through_open_clip(photo, tmp_path, tiny_detectors):
 
 def test_grounding_dino_scores_by_token_span(photo, tmp_path):
     finder = load_finder(tiny_models.grounding_dino(tmp_path / "model"), CPU, Cache(tmp_path))
-    (ab, cd), (alone,), none = found = finder.find(photo, [["ab", "c.d"], ["ab"], []])
+    (ab, cd), (alone,), none = found = finder.find(LazyPhoto(photo), [["ab", "c.d"], ["ab"], []])
     network, processor = finder.loaded
     with torch.no_grad():
         outputs = network(**processor(Image.open(photo), "ab. c d.", return_tensors="pt"))
@@ -213,13 +218,13 @@ def test_grounding_dino_scores_by_token_span(photo, tmp_path):
         assert (one.score, *one.box) == pytest.approx((score.item(), *box), abs=1e-3)
     assert alone != ab and none == []
     finder.loaded = None  # so that only the cache can answer
-    assert finder.find(photo, [["ab", "c.d"], ["ab"], []]) == found
+    assert finder.find(LazyPhoto(photo), [["ab", "c.d"], ["ab"], []]) == found
 
 
 @pytest.mark.parametrize("model", ["trained", "trained_ranker"])
 def test_a_saved_model_finds_what_it_grounds(model, request, photo):
     folder = request.getfixturevalue(model)[1]
-    ((found,),) = load_finder(str(folder), CPU, Cache()).find(photo, [["a red circle"]])
+    ((found,),) = load_finder(str(folder), CPU, Cache()).find(LazyPhoto(photo), [["a red circle"]])
     (hit,) = cite.load(folder, "cpu").ground(photo, "a red circle")
     assert (*found.box, found.score) == pytest.approx((*hit.box, hit.score), abs=1e-3)
 
@@ -278,3 +283,20 @@ def test_the_commands(tiny_siglip, trained, photo, tmp_path, capsys):
     ]:
         with pytest.raises(SystemExit, match=message):
             main([*arguments, *models])
+
+
+def test_older_weights_are_read_as_tensors_and_never_run(tmp_path):
+    folder = tiny_models.dual_encoder("clip", tmp_path)
+    wanted = load_encoder(folder, CPU, "float32").texts(["a"])
+    torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    torch.testing.assert_close(load_encoder(folder, CPU, "float32").texts(["a"]), wanted)
+
+    class Payload:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    torch.save({"weight": Payload()}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(CiteError, match="Cannot load"):
+        load_encoder(folder, CPU, "float32").texts(["a"])
+    assert not (tmp_path / "ran").exists()

@@ -1,15 +1,20 @@
 """Tests on real photos and annotations, in the folder that CITE_TEST_DATA names."""
 
+import csv
 import json
+import runpy
 from collections import Counter
 from itertools import groupby
 
 import pytest
 from formats import WRITERS, contents, read
 from PIL import Image
+from test_bench import write
+from test_commands import PROJECT
 
 import cite
 from cite.boxes import from_xywh
+from cite.cli.main import main
 from cite.datasets import DATASETS
 from cite.features import PROPOSERS
 from cite.pipeline.cache import Cache
@@ -120,3 +125,49 @@ def test_the_bundled_model_on_real_photos(real_data, tmp_path, predictions):
                 assert [hit.box for hit in hits] == [
                     pytest.approx(row[key], abs=0.5) for row in rows
                 ]
+
+
+def test_the_decomposer_finds_the_annotated_phrases(real_data):
+    tagger = runpy.run_path(str(PROJECT / "benchmarks/tagger.py"))
+    assert tagger["f1"](real_data / "flickr30k", "test") > 0.85
+
+
+def test_matching_on_comvg_rows_in_both_formats(real_data, tmp_path, capsys):
+    with (real_data / "comvg/ComVG.csv").open() as file:
+        rows = list(csv.DictReader(file))[:1800:600]
+    write(tmp_path / "ComVG.csv", rows)
+    for row in rows:
+        row |= {
+            f"{kind}_neg": row["neg_value"].startswith(kind) for kind in ("subj", "verb", "obj")
+        }
+        row |= {"pos_url": "", "neg_url": ""}
+    write(tmp_path / "svo_probes.csv", rows)
+    results = []
+    for name in ("comvg", "svo"):
+        main(
+            [
+                "bench",
+                name,
+                str(tmp_path),
+                "--images",
+                str(real_data / "comvg/comvg_images"),
+                "--json",
+            ]
+        )
+        results.append(json.loads(capsys.readouterr().out)["methods"])
+    assert results[0] == results[1] and results[0]["default"]["accuracy"] > 0.6
+
+    # Eight bits against plain float32, which no x86 path touches.
+    photo = real_data / f"comvg/comvg_images/{rows[0]['pos_image_id']}.jpg"
+    fast, plain = (
+        cite.Matcher(precision=precision).match(photo, rows[0]["sentence"], "global").score
+        for precision in ("auto", "float32")
+    )
+    assert fast == pytest.approx(plain, abs=0.006)
+
+
+def test_retrieval_on_the_coco_folder(real_data, tiny_siglip, tiny_detectors, capsys):
+    models = ["--encoder", tiny_siglip, "--detector", str(tiny_detectors["owlvit"])]
+    main(["bench", "coco", str(real_data / "coco"), "--paper", "--json", *models])
+    result = json.loads(capsys.readouterr().out)
+    assert (result["rows"], result["images"], result["unreadable_images"]) == (50, 50, [])

@@ -1,1 +1,9 @@
 """Turn arguments and Hydra configs into plain values, and print the results."""
+
+import atexit
+import gc
+
+# Importing torch and transformers makes millions of lasting objects. Scanning them again and
+# again, and once more on the way out, would take a third of a short command's time.
+gc.set_threshold(200_000)
+atexit.register(gc.freeze)

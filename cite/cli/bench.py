@@ -67,7 +67,7 @@ def _choices(options: Namespace, methods: dict[str, Method]) -> dict[str, Any]:
 
 
 def describe(result: dict[str, Any]) -> str:
-    lines = []
+    lines: list[str] = []
     for name, figures in result["methods"].items():
         if "by_kind" in figures:
             shares = {kind.title(): row["accuracy"] for kind, row in figures["by_kind"].items()}

@@ -1,5 +1,6 @@
 """Progress to standard error, and a user's mistake as a message without a traceback."""
 
+import io
 import logging
 import os
 import sys
@@ -23,6 +24,8 @@ def command() -> Iterator[None]:
     handler = logging.StreamHandler(sys.stderr)
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name need not be valid text
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     for pattern in QUIET_WARNINGS:
         warnings.filterwarnings("ignore", pattern)

@@ -29,6 +29,7 @@ TRAINING_KEYS = (
     "sampling",
     "optim",
     "init_from",
+    "system",
 )
 
 

@@ -24,7 +24,7 @@ def run(options: Namespace) -> None:
     match = matcher_from(options).match(options.image, options.caption, method, options.triplet)
     if options.out:
         marks = [
-            Mark(part.box, f"{part.text[:48]} {part.weight:+.4f}", PALETTE[number % len(PALETTE)])
+            Mark(part.box, f"{part.text[:48]} {part.weight:.3f}", PALETTE[number % len(PALETTE)])
             for number, part in enumerate(match.entities)
             if part.box
         ]
@@ -35,7 +35,7 @@ def run(options: Namespace) -> None:
     print(f"Score {match.score:.4f} ({options.method}); the encoder alone {match.global_score:.4f}")
     for part in (*match.entities, *match.relations):
         box = f"[{', '.join(f'{value:.0f}' for value in part.box)}] " if part.box else ""
-        print(f"  {part.text}: {box}confidence {part.confidence:.2f}, weight {part.weight:+.4f}")
+        print(f"  {part.text}: {box}weight {part.weight:.3f}")
     for text, score in match.triplets:
         print(f"  {text}: score {score:.4f}")
     for note in match.notes:

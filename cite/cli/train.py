@@ -18,7 +18,6 @@ from cite.grounding.run_folder import write_settings
 from cite.model import ASSIGNMENTS, NETWORKS
 from cite.pipeline.cache import Cache
 from cite.registry import parse
-from cite.training.run import train
 from cite.training.settings import Experiment, LoggerName, Optimisation, Sampling
 
 
@@ -41,6 +40,8 @@ def run(config: DictConfig) -> None:
 
 
 def _train(job: Job) -> str:
+    from cite.training.run import train  # `cite check` shares this file, and needs no Lightning
+
     experiment = replace(experiment_from(job.values, typed_keys()), cluster=job.cluster)
     ranks.on_main(lambda: write_settings(job.folder, job.values))
     return describe(train(experiment, job.folder), job.folder)
@@ -56,7 +57,7 @@ def experiment_from(values: dict[str, Any], typed: Sequence[str] = ()) -> Experi
     if options.init_from:
         _refuse(
             typed,
-            ("model", "assign", *GROUPS),
+            ("model", "assign", "system", *GROUPS),
             "init_from keeps the saved model's network and features",
         )
     if options.init_from and architecture.needs_detector:

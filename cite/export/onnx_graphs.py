@@ -3,7 +3,7 @@
 import logging
 import shutil
 import warnings
-from importlib.util import find_spec
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -61,8 +61,10 @@ class PhraseGraph(nn.Module):
 
 def export_onnx(model: Model, folder: Path) -> None:
     """`model` must be on the CPU."""
-    if not all(map(find_spec, ("onnx", "onnxscript"))):
-        raise missing_extra("Export to ONNX", "onnx")
+    try:
+        import_module("onnxscript")
+    except ImportError as error:
+        raise missing_extra("Export to ONNX", "onnx") from error
     head, settings = model.network, model.encoders and model.encoders.proposer
     if not (isinstance(head, RankerNetwork) and isinstance(settings, Detector)):
         raise CiteError(
@@ -109,6 +111,7 @@ def _write(graph: nn.Module, inputs: dict[str, Any], outputs: list[str], path: P
                 input_names=list(inputs),
                 output_names=outputs,
                 verbose=False,
+                optimize=False,  # which takes the small constants that guard divisions for zeros
             )
     except torch.onnx.OnnxExporterError as error:
         raise CiteError(

@@ -9,8 +9,6 @@ from PIL import Image
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import roi_align, roi_pool
-from torchvision.transforms.functional import normalize, to_tensor
 
 from cite.boxes import extent
 from cite.errors import CiteError, reason
@@ -125,6 +123,8 @@ class Backbone(RegionEncoder):
         return self.finish(self.network(pixels, unit_boxes))
 
     def pixels(self, photo: Image.Image) -> Tensor:
+        from torchvision.transforms.functional import normalize, to_tensor
+
         if self.recipe.fixed_input_size:
             small = photo.resize(self.recipe.input_size[:0:-1], Image.Resampling.BICUBIC)
         else:
@@ -162,6 +162,8 @@ class FastRcnn(nn.Module):
                     self.convolutions[place] = HalvingMaxPool()
 
     def forward(self, pixels: Tensor, unit_boxes: Tensor) -> Tensor:
+        from torchvision.ops import roi_pool
+
         feature_map = self.convolutions(pixels).float().contiguous()
         # RoI pooling takes the first and last cell, rounded; a cell's centre is at its index + 0.5.
         cells = _on_map(unit_boxes, feature_map) + unit_boxes.new_tensor([0, 0, -1, -1])
@@ -178,6 +180,8 @@ class PooledMap(nn.Module):
         self.grid = grid
 
     def forward(self, pixels: Tensor, unit_boxes: Tensor) -> Tensor:
+        from torchvision.ops import roi_align
+
         feature_map = self.backbone(pixels)[-1].float()
         if getattr(self.backbone, "output_fmt", None) == "NHWC":
             feature_map = feature_map.permute(0, 3, 1, 2)

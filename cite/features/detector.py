@@ -12,7 +12,7 @@ from pydantic import PrivateAttr
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cite.boxes import clip, extent
+from cite.boxes import clip, extent, from_centres
 from cite.errors import CiteError
 from cite.features.base import Proposer, TextEncoder
 from cite.features.hub import Snapshot, load_pretrained
@@ -78,9 +78,7 @@ class Detector(Proposer, TextEncoder):
 
         kind = self.hub.model_type
         if kind not in ("owlvit", "owlv2"):
-            raise CiteError(
-                f"detector.model={self.model} is a {kind or 'folder without a model'}; use an OWL-ViT or OWLv2."
-            )
+            raise CiteError(f"detector.model={self.model} is not an OWL-ViT or OWLv2.")
         name = "OwlViTForObjectDetection" if kind == "owlvit" else "Owlv2ForObjectDetection"
         network = load_pretrained(
             getattr(transformers, name), self.hub.folder, use_safetensors=True
@@ -143,11 +141,10 @@ class Detector(Proposer, TextEncoder):
         with torch.autocast(self._device.type, torch.bfloat16) if reduced else nullcontext():
             grid = self.network.image_embedder(pixels)[0].float()  # (N, rows, columns, hidden)
         head, hidden = self.network.class_head, grid.flatten(1, 2)
-        centres, sides = self.network.box_predictor(hidden, grid).chunk(2, dim=2)
         scale = F.elu(head.logit_scale(hidden)) + 1
         gain = scale / (head.dense0(hidden).norm(dim=2, keepdim=True) + 1e-6)
         return (
-            torch.cat([centres - sides / 2, centres + sides / 2], dim=2),
+            from_centres(self.network.box_predictor(hidden, grid)),
             torch.cat([gain * hidden, gain, scale * head.logit_shift(hidden)], dim=2),
         )
 

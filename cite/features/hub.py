@@ -4,13 +4,15 @@ import json
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, NamedTuple
 
 from cite.errors import CiteError, reason
 from cite.storage import digest, file_digest
 
-# Weights in any other format can run code as they load.
-PATTERNS = ("*.json", "*.txt", "*.model", "model*.safetensors")
+# In any list of patterns the weights come last. Those in safetensors hold no code.
+SMALL_FILES = ("*.json", "*.txt", "*.model")
+PATTERNS = (*SMALL_FILES, "model*.safetensors")
 
 
 class Snapshot(NamedTuple):
@@ -46,7 +48,7 @@ def download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
     options: dict[str, Any] = {"revision": revision, "allow_patterns": list(patterns)}
     with suppress(OSError, ValueError):
         folder = Path(snapshot_download(model, local_files_only=True, **options))
-        if any(folder.glob("*.safetensors")):
+        if any(folder.glob(patterns[-1])):
             return folder
     try:
         return Path(snapshot_download(model, **options))
@@ -66,5 +68,5 @@ def load_pretrained(kind: Any, folder: Path, **options: Any) -> Any:
     logging.set_verbosity_error()
     try:
         return kind.from_pretrained(folder, trust_remote_code=False, **options)
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, SafetensorError, UnpicklingError) as error:
         raise CiteError(f"Cannot load the model in {folder}: {reason(error)}") from error

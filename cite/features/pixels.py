@@ -1,12 +1,12 @@
 """A region encoder with nothing to download: a thumbnail of the box and its surroundings."""
 
+from importlib import import_module
+
 import torch
 from PIL import Image
 from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.ops import roi_align
-from torchvision.transforms.functional import to_tensor
 
 from cite.boxes import extent
 from cite.features.base import REGION_ENCODERS, RegionEncoder
@@ -20,7 +20,13 @@ MARGIN = 0.15
 class Pixels(RegionEncoder):
     grid: int = Field(default=8, ge=1, le=64)
 
+    def prepare(self) -> None:
+        import_module("torchvision")
+
     def encode(self, photo: Image.Image, boxes: Tensor) -> Tensor:
+        from torchvision.ops import roi_align
+        from torchvision.transforms.functional import to_tensor
+
         small = fit_longer_side(photo, SIDE)
         pixels = to_tensor(small)
         # Against the photo's main colour, the background and the space outside it are both zero.

@@ -4,16 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision.ops import box_convert
 
-from cite.boxes import Box, clip, extent
-from cite.datasets import Phrase, Sample
+from cite.boxes import Box, clip, extent, from_centres
+from cite.datasets import Phrase
 from cite.features import Encoders
 from cite.features.backbones import Backbone
 from cite.features.detector import Detector
@@ -21,20 +19,17 @@ from cite.features.hub import Snapshot, load_pretrained, snapshot
 from cite.grounding.baseline import detector_answers
 from cite.grounding.grounder import Grounder, find_model
 from cite.grounding.saved import load_model
-from cite.images import read_photo
 from cite.model import Queries
 from cite.pipeline.batches import build_queries
 from cite.pipeline.cache import Cache, Storage, entry_path, read_entry
+from cite.pipeline.lazy_photo import LazyPhoto
 from cite.pipeline.phrase_store import RecentPhrases
-from cite.pipeline.region_store import RegionStore, Request
-from cite.regions import Regions
+from cite.pipeline.region_store import RegionStore
 from cite.runtime import EncoderPrecision
-from cite.storage import digest, file_digest, write_tensors
+from cite.storage import digest, write_tensors
 from cite.words import normalise
 
 DEFAULT_DETECTOR = "bundled"
-
-Source = Path | Image.Image  # only what comes from a file is cached
 
 
 class Found(NamedTuple):
@@ -46,11 +41,12 @@ class Found(NamedTuple):
 
 
 class Finder(ABC):
+    @abstractmethod
     def prepare(self, phrases: Sequence[str]) -> None:
         """Called before several threads start to look for these phrases."""
 
     @abstractmethod
-    def find(self, photo: Source, prompts: Sequence[Sequence[str]]) -> list[list[Found]]:
+    def find(self, photo: LazyPhoto, prompts: Sequence[Sequence[str]]) -> list[list[Found]]:
         """For each prompt, which holds one caption's phrases, each phrase's box."""
 
 
@@ -73,21 +69,17 @@ class RegionFinder(Finder):
         boxes, logits = detector_answers(queries).best()
         return boxes[:, 0], logits[:, 0].sigmoid()
 
-    def find(self, photo: Source, prompts: Sequence[Sequence[str]]) -> list[list[Found]]:
+    def find(self, photo: LazyPhoto, prompts: Sequence[Sequence[str]]) -> list[list[Found]]:
         texts = list(dict.fromkeys(phrase for prompt in prompts for phrase in prompt))
         found = {}
         if texts:
             asked = [[Phrase(text, []) for text in texts]]
-            boxes, scores = self.best(build_queries([self._regions(photo)], asked, self.phrases))
+            boxes, scores = self.best(
+                build_queries([self.store.of_photo(photo)], asked, self.phrases)
+            )
             for text, box, score in zip(texts, boxes.tolist(), scores.tolist(), strict=True):
                 found[text] = Found(tuple(box), score, score >= self.threshold)
         return [[found[phrase] for phrase in prompt] for prompt in prompts]
-
-    def _regions(self, photo: Source) -> Regions:
-        if not isinstance(photo, Path):
-            return self.encoders.encode_photo(photo, "<a photo's name>")
-        request = Request(Sample(photo.stem, "", None, []), photo, file_digest(photo), False)
-        return self.store.get(request, verify=True)
 
 
 class ModelFinder(RegionFinder):
@@ -123,15 +115,14 @@ class GroundingDino(Finder):
     def prepare(self, phrases: Sequence[str]) -> None:
         _ = self.loaded
 
-    def find(self, photo: Source, prompts: Sequence[Sequence[str]]) -> list[list[Found]]:
-        key = file_digest(photo) if isinstance(photo, Path) else None
+    def find(self, photo: LazyPhoto, prompts: Sequence[Sequence[str]]) -> list[list[Found]]:
+        key = photo.digest
         answers = []
         for prompt in prompts:
             path = entry_path(self.group, digest(key, list(prompt)))
             entry = read_entry(path) if key else None
             if prompt and not entry:
-                photo = read_photo(photo) if isinstance(photo, Path) else photo
-                entry = self._detect(photo, prompt)
+                entry = self._detect(photo.read(), prompt)
                 if key:
                     write_tensors(path, entry)
             rows = (
@@ -164,7 +155,7 @@ class GroundingDino(Finder):
             for phrase, start in zip(phrases, starts, strict=False)
         ]
         scores, best = torch.stack([(by_token * span).amax(1) for span in spans]).max(1)
-        corners = box_convert(outputs.pred_boxes[0].cpu()[best], "cxcywh", "xyxy")
+        corners = from_centres(outputs.pred_boxes[0].cpu()[best])
         return {"boxes": clip(corners * extent(photo.size, corners), photo.size), "scores": scores}
 
 

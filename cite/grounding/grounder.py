@@ -6,13 +6,11 @@ from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 
-from torchvision.ops import nms
-
 from cite.boxes import HIT_IOU, Box
 from cite.datasets import Phrase
 from cite.errors import CiteError
 from cite.features.hub import download
-from cite.grounding.saved import Model, load_model
+from cite.grounding.saved import WEIGHTS, Model, load_model
 from cite.images import PhotoLike, read_photo
 from cite.pipeline.batches import build_queries
 from cite.pipeline.cache import pack_regions, unpack_regions
@@ -75,6 +73,8 @@ class Grounder:
 
         Phrases are answered independently, unless `caption` is the sentence that they come from.
         """
+        from torchvision.ops import nms
+
         texts = check_request(phrases, caption, top)
         encoded = photo if isinstance(photo, EncodedPhoto) else self.encode(photo)
         if encoded.grounder is not self:
@@ -132,7 +132,7 @@ def find_model(source: str | PathLike[str] | None) -> Path:
         return BUNDLED
     # "runs/typo" is a mistyped path, not somebody's repository, if there is a folder "runs".
     if isinstance(source, str) and HUB_ID.fullmatch(source) and not path.parent.exists():
-        return download(source, None, ("*",))
+        return download(source, None, ("*", WEIGHTS))
     raise CiteError(f"{path} does not exist. Give a run's model/ folder, or a hub id.")
 
 

@@ -78,7 +78,7 @@ class Endpoint:
 class LocalModel:
     def __init__(self, model: str, device: torch.device) -> None:
         self.model = model
-        self.hub = snapshot(model, None, (*PATTERNS, "*.jinja"))
+        self.hub = snapshot(model, None, ("*.jinja", *PATTERNS))
         self.device = device
 
     def identity(self) -> dict[str, Any]:

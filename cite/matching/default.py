@@ -63,17 +63,12 @@ class Calibrated(Method):
             evidence.of_photo[self] = self._ease(evidence)
         score -= evidence.of_photo[self]
 
-        weight = CONFIDENCE_WEIGHT / max(1, len(evidence.found))
         entities = tuple(
-            Part(
-                entity.phrase,
-                found.box if found.present else None,
-                weight * math.log(max(found.score, 1e-6)),
-                found.score,
-            )
+            Part(entity.phrase, found.box if found.present else None, found.score)
             for entity, found in zip(evidence.parts.entities, evidence.found, strict=True)
         )
-        score += sum(entity.weight for entity in entities)
+        if entities:
+            score += CONFIDENCE_WEIGHT * fmean(math.log(max(e.weight, 1e-6)) for e in entities)
         return Match(score, alone, entities, notes=missing_parts(evidence))
 
     def _ease(self, evidence: Evidence) -> float:

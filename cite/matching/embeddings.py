@@ -6,14 +6,12 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from cite.errors import PhotoError
-from cite.grounding.detectors import Source
-from cite.images import fit_longer_side, read_photo
 from cite.matching.encoders import DualEncoder
 from cite.matching.views import View, render
 from cite.pipeline.cache import Cache, entry_path, read_entry
+from cite.pipeline.lazy_photo import LazyPhoto
 from cite.runtime import map_on_cores, progress
-from cite.storage import digest, file_digest, write_tensors
+from cite.storage import digest, write_tensors
 from cite.words import normalise
 
 WORKING_SIDE = 1536  # larger photos are scaled down before their views are cut
@@ -42,25 +40,17 @@ class Embeddings:
         found = _through_cache(paths, encode, self.texts_at_once)
         return {text: found[form] for text, form in forms.items()}
 
-    def views(self, photo: Source, views: Iterable[View]) -> dict[View, Tensor]:
+    def views(self, photo: LazyPhoto, views: Iterable[View]) -> dict[View, Tensor]:
         """Each (embeddings a photo, D)."""
-        paths: dict[View, Path | None] = dict.fromkeys(views)
-        if isinstance(photo, Path):
-            try:
-                key = file_digest(photo)
-            except OSError as error:
-                raise PhotoError(f"Cannot read {photo}: {error.strerror}.") from error
-            paths = {view: entry_path(self.group, digest(key, view)) for view in paths}
+        key = photo.digest
+        paths = {view: entry_path(self.group, digest(key, view)) if key else None for view in views}
 
         def encode(batches: list[list[View]]) -> Iterator[Tensor]:
-            whole = read_photo(photo) if isinstance(photo, Path) else photo
-            small = (
-                fit_longer_side(whole, WORKING_SIDE) if max(whole.size) > WORKING_SIDE else whole
-            )
+            small, size = photo.at_most(WORKING_SIDE), photo.read().size
             self.encoder.prepare()
             pad = self.encoder.crops_centre
             for batch in batches:
-                yield self.encoder.photos([render(view, small, whole.size, pad) for view in batch])
+                yield self.encoder.photos([render(view, small, size, pad) for view in batch])
 
         return _through_cache(paths, encode, self.views_at_once)
 

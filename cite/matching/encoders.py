@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from cite.errors import CiteError, missing_extra, reason
-from cite.features.hub import PATTERNS, Snapshot, load_pretrained, snapshot
+from cite.features.hub import SMALL_FILES, Snapshot, load_pretrained, snapshot
 from cite.features.x86 import Int8Linear, replace_linear_layers
 from cite.runtime import EncoderPrecision, choose_encoder_precision
 
@@ -94,7 +94,7 @@ class Clip(DualEncoder):
         network, loaded = load_pretrained(
             getattr(transformers, self.kind),
             self.hub.folder,
-            use_safetensors=True,
+            weights_only=True,
             output_loading_info=True,
         )
         if loaded["missing_keys"]:  # as in a BLIP that was trained for captioning
@@ -185,8 +185,6 @@ class OpenClip(DualEncoder):
         # OpenCLIP would hand these to transformers, whose options can run a repository's code.
         if text.get("hf_model_name") or "trust_remote_code" in (text.get("tokenizer_kwargs") or {}):
             raise CiteError(f"{self.hub.folder} needs a text tower from another repository.")
-        if not (self.hub.folder / OPEN_CLIP_WEIGHTS).is_file():
-            raise CiteError(f"{self.hub.folder} has no {OPEN_CLIP_WEIGHTS}.")
         name = f"local-dir:{self.hub.folder}"
         try:
             network, self.processor = open_clip.create_model_from_pretrained(name)
@@ -218,11 +216,15 @@ FAMILIES: dict[str, type[DualEncoder]] = {
 def load_encoder(name: str, device: torch.device, precision: EncoderPrecision) -> DualEncoder:
     """From a hub name or a folder. The weights are read when they are first needed."""
     name = ALIASES.get(name, name)
-    hub = snapshot(name, None)
-    if hub.model_type in FAMILIES and any(hub.folder.glob("model*.safetensors")):
-        return FAMILIES[hub.model_type](hub, device, precision)
-    if (hub.folder / OPEN_CLIP_CONFIG).is_file():
-        return OpenClip(snapshot(name, None, (*PATTERNS, OPEN_CLIP_WEIGHTS)), device, precision)
-    raise CiteError(
-        f"{name} is not a CLIP, OpenCLIP, SigLIP, BLIP or BLIP-2 model with safetensors weights."
-    )
+    described = snapshot(name, None, ("*.json",))
+    choices: list[tuple[type[DualEncoder], str]] = []
+    if family := FAMILIES.get(described.model_type):
+        # OpenAI's and Salesforce's older repositories have only the second, read as tensors alone.
+        choices += [(family, "model*.safetensors"), (family, "pytorch_model*.bin")]
+    if (described.folder / OPEN_CLIP_CONFIG).is_file():
+        choices.append((OpenClip, OPEN_CLIP_WEIGHTS))
+    for kind, weights in sorted(choices, key=lambda c: not any(described.folder.glob(c[1]))):
+        hub = snapshot(name, None, (*SMALL_FILES, weights))
+        if any(hub.folder.glob(weights)):
+            return kind(hub, device, precision)
+    raise CiteError(f"{name} is not a CLIP, OpenCLIP, SigLIP, BLIP or BLIP-2 model with weights.")

@@ -140,7 +140,7 @@ def paired_figures(hits: Mapping[str, np.ndarray], photos: np.ndarray) -> dict[s
     """
     chance, count = np.random.default_rng(0), photos.max() + 1
     outcomes = np.array(list(hits.values()), float)
-    draws = []
+    draws: list[np.ndarray] = []
     while len(draws) < RESAMPLES:
         weights = np.bincount(chance.integers(count, size=count), minlength=count)[photos].prod(1)
         if weights.any():

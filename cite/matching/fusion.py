@@ -30,14 +30,12 @@ class Fusion(Method):
             return [parts.triplet(relation) for relation in parts.relations]
         return [entity.phrase for entity in parts.entities] + [r.text for r in parts.relations]
 
-    def _groups(self, parts: Parts, found: Sequence[Found]) -> list[list[Found]]:
-        relations = () if self.per_triplet else parts.relations
-        return [[one] for one in found] + [[found[at] for at in r.members] for r in relations]
-
     def views(self, parts: Parts, found: Sequence[Found]) -> list[View]:
         """An entity's and then a relation's. The whole photo stands in for what was not found."""
+        relations = () if self.per_triplet else parts.relations
+        groups = [[one] for one in found] + [[found[at] for at in r.members] for r in relations]
         views = []
-        for group in self._groups(parts, found):
+        for group in groups:
             boxes = [one.box for one in group]
             if not all(one.present for one in group):
                 views.append(WHOLE)
@@ -68,13 +66,13 @@ class Fusion(Method):
         else:
             score, weights = fuse(texts, evidence.caption)
 
-        names = [entity.phrase for entity in parts.entities] + list(
-            map(parts.triplet, parts.relations)
-        )
-        beliefs = [min(one.score for one in group) for group in self._groups(parts, evidence.found)]
+        names = [
+            *(entity.phrase for entity in parts.entities),
+            *map(parts.triplet, parts.relations),
+        ]
         shown = tuple(
-            Part(name, enclose(view.boxes) if view.boxes else None, *figures)
-            for name, view, *figures in zip(names, views, weights.tolist(), beliefs, strict=False)
+            Part(name, enclose(view.boxes) if view.boxes else None, weight)
+            for name, view, weight in zip(names, views, weights.tolist(), strict=False)
         )
         count = len(parts.entities)
         return Match(score, alone, shown[:count], shown[count:], triplets, notes)

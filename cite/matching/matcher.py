@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cite.errors import CiteError, PhotoError, catching
-from cite.grounding.detectors import DEFAULT_DETECTOR, Finder, Source, load_finder
+from cite.grounding.detectors import DEFAULT_DETECTOR, Finder, load_finder
 from cite.grounding.grounder import check_text
 from cite.images import PhotoLike, photo_size, read_photo
 from cite.matching.chat import Endpoint, LocalModel
@@ -21,6 +21,7 @@ from cite.matching.prompting import Prompted
 from cite.matching.tagger import Tagger
 from cite.matching.views import WHOLE
 from cite.pipeline.cache import Cache
+from cite.pipeline.lazy_photo import LazyPhoto, Source
 from cite.runtime import EncoderPrecision, choose_device, map_on_cores, progress
 from cite.words import normalise
 
@@ -107,8 +108,7 @@ class Matcher:
             self.finder.prepare(phrases)
 
         def score_photo(job: tuple[Source, Sequence[Query]]) -> Scored:
-            photo, own = job[0], list(dict.fromkeys(job[1]))
-            views = self.embeddings.views(photo, [WHOLE])
+            photo, own = LazyPhoto(job[0]), list(dict.fromkeys(job[1]))
             own_prompts = [prompts[query] for query in own]
             found = self.finder.find(photo, own_prompts) if phrases else [[] for _ in own]
             further = (
@@ -117,7 +117,7 @@ class Matcher:
                 for method in methods
                 for view in method.views(parts[query], boxes)
             )
-            views |= self.embeddings.views(photo, (view for view in further if view != WHOLE))
+            views = self.embeddings.views(photo, [WHOLE, *further])
             kept: dict[Method, float] = {}
             return {
                 query: [

@@ -17,8 +17,7 @@ from cite.matching.views import WHOLE, View
 class Part:
     text: str
     box: Box | None  # None where the detector found nothing
-    weight: float  # in the fusion; for the default, what it adds to the score
-    confidence: float  # the detector's
+    weight: float  # in the fusion; for the default, the detector's confidence
 
 
 @dataclass(frozen=True)

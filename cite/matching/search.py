@@ -17,6 +17,7 @@ from cite.matching.matcher import Matcher, find_method, make_query
 from cite.matching.methods import Method
 from cite.matching.views import WHOLE
 from cite.pipeline.cache import read_entry
+from cite.pipeline.lazy_photo import LazyPhoto
 from cite.runtime import map_on_cores, progress
 from cite.storage import pack_json, unpack_json, write_tensors
 
@@ -39,7 +40,7 @@ def embed_photos(matcher: Matcher, photos: Sequence[Path]) -> list[Tensor | Phot
     """Each photo's embeddings at length 1, or why it has none."""
 
     def embed(photo: Path) -> Tensor:
-        return F.normalize(matcher.embeddings.views(photo, [WHOLE])[WHOLE])
+        return F.normalize(matcher.embeddings.views(LazyPhoto(photo), [WHOLE])[WHOLE])
 
     embedded = map_on_cores(catching(embed), photos)
     return list(progress(embedded, "Encoding photos", "photo", len(photos)))

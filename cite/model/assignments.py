@@ -120,7 +120,7 @@ class NearestCentre(Assigner):
         self.centres.copy_(torch.from_numpy(clusters.cluster_centers_))
 
     def distances(self, features: Tensor) -> Tensor:
-        """Squared: (N, K). By hand, since ONNX has no `cdist` and autocast would round a product."""
+        """Squared: (N, K). ONNX has no `cdist`, and autocast would round a matrix product."""
         return torch.stack([(features - centre).square().sum(1) for centre in self.centres], dim=1)
 
     def forward(self, features: Tensor, texts: Sequence[str]) -> ConceptWeights:

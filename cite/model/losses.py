@@ -2,7 +2,6 @@
 
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.ops import generalized_box_iou_loss
 
 from cite.boxes import HIT_IOU
 
@@ -29,6 +28,8 @@ def ranking_loss(logits: Tensor, overlaps: Tensor, spread: float) -> Tensor:
 
 def box_loss(boxes: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
     """The weighted mean of 1 - generalised IoU, for (Q, C, 4) boxes with a target each."""
+    from torchvision.ops import generalized_box_iou_loss
+
     return (generalized_box_iou_loss(boxes, targets) * weights).sum() / weights.sum().clamp_min(
         1e-6
     )

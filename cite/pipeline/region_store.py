@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from cite.boxes import clip, extent
@@ -15,6 +16,7 @@ from cite.errors import DamagedFileError
 from cite.features import Encoders
 from cite.images import read_photo
 from cite.pipeline.cache import Cache, Storage, entry_path, pack_regions, read_entry, unpack_regions
+from cite.pipeline.lazy_photo import LazyPhoto
 from cite.regions import Regions
 from cite.storage import Tensors, digest, read_tensors, tensors_digest, write_tensors
 
@@ -61,9 +63,17 @@ class RegionStore:
             if other | {"count": own["count"]} == own and other["count"] > own["count"]
         ]
 
-    def get(self, request: Request, verify: bool = False) -> Regions:
-        """The regions in the annotated size. What `has` has seen need not be verified again."""
-        entries = self._look_up(request, verify) or self.compute(request)
+    def of_photo(self, photo: LazyPhoto) -> Regions:
+        """For a photo outside any data set."""
+        if photo.digest is None:
+            return self.encoders.encode_photo(photo.read(), photo.name)
+        request = Request(Sample(photo.name, "", None, []), Path(), photo.digest, False)
+        entries = self._look_up(request, verify=True) or self.compute(request, photo=photo.read())
+        return unpack_regions(entries[0])
+
+    def get(self, request: Request) -> Regions:
+        """The regions in the annotated size, for a request that `has` or `compute` has seen."""
+        entries = self._look_up(request, verify=False) or self.compute(request)
         regions = unpack_regions(entries[0])
         for truth in entries[1:]:
             regions = regions.joined(unpack_regions(truth))
@@ -72,9 +82,11 @@ class RegionStore:
     def has(self, request: Request) -> bool:
         return self._look_up(request, verify=True) is not None
 
-    def compute(self, request: Request, write: bool = True) -> list[Tensors]:
+    def compute(
+        self, request: Request, write: bool = True, photo: Image.Image | None = None
+    ) -> list[Tensors]:
         """The entries for the proposals and, if asked for, the annotated boxes."""
-        photo = read_photo(request.path)
+        photo = photo or read_photo(request.path)
         proposals = None
         if self.encoders.regions and self.storage != "none":
             proposals = read_entry(self._proposals_path(request))

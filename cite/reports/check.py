@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
-from tqdm import tqdm
 
 from cite.datasets import Dataset, Sample
 from cite.datasets.hdf5 import Hdf5
@@ -20,7 +19,7 @@ from cite.images import read_photo
 from cite.pipeline.cache import Storage, pack_regions
 from cite.pipeline.index import Index, Samples
 from cite.pipeline.photos import box_faults, same_shape
-from cite.runtime import map_on_cores
+from cite.runtime import MAX_WORKERS, map_on_cores, progress
 from cite.storage import file_digest
 
 FAULTS = ("missing_images", "unreadable_images", "size_mismatches", "clipped_boxes", "empty_boxes")
@@ -82,7 +81,7 @@ def check_dataset(dataset: Dataset, index: Index, sheet: Path) -> dict[str, Any]
 
 def _inspect_all(dataset: Dataset, samples: Samples, split: str) -> Iterator[Inspection]:
     inspections = map_on_cores(lambda sample: _inspect(dataset, sample), samples)
-    yield from tqdm(inspections, f"Checking {split}", len(samples), unit="photo", delay=3)
+    yield from progress(inspections, f"Checking {split}", "photo", len(samples))
 
 
 def _inspect(dataset: Dataset, sample: Sample) -> Inspection:
@@ -119,7 +118,7 @@ def estimate_cache(
     dataset: Dataset, index: Index, encoders: Encoders, storage: Storage
 ) -> dict[str, Any]:
     """Encode a few photos (or, without any, made-up ones) and scale up to an empty cache."""
-    count = TIMED_PHOTOS * min(torch.get_num_threads(), 8)
+    count = TIMED_PHOTOS * min(torch.get_num_threads(), MAX_WORKERS)
     first = (
         sample
         for samples in index.splits.values()

@@ -36,8 +36,8 @@ class Table(NamedTuple):
         ):
             writer = csv.writer(file)
             columns = self.columns
-            for cells in (columns, *([row.get(key) for key in columns] for row in self.rows)):
-                writer.writerow(map(_inert, cells))
+            writer.writerow(columns)
+            writer.writerows([_inert(row.get(key)) for key in columns] for row in self.rows)
 
 
 def _inert(cell: object) -> object:

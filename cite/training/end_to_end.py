@@ -65,7 +65,7 @@ def with_tuned_backbone(encoders: Encoders, path: Path, device: torch.device) ->
     """The weights' digest is in the cache's key, so no frozen feature is ever read for them."""
     assert isinstance(encoders.regions, Backbone)
     settings = encoders.regions.model_dump() | {"weights": None, "revision": None, "tuned": path}
-    regions = Backbone(**settings)
+    regions = Backbone.model_validate(settings)
     regions.use(device)
     return replace(encoders, regions=regions)
 

@@ -32,7 +32,7 @@ from cite.training.settings import Experiment
 log = logging.getLogger(__name__)
 
 CLUSTERED_PHRASES = 10_000
-TUNED_BACKBONE = "backbone.ckpt"  # until the saved model has its copy
+TUNED_BACKBONE = "backbone.safetensors"  # until the saved model has its copy
 SUMMARY = ("epochs", "best_epoch", "val_accuracy", "train_images", "train_phrases")
 
 

@@ -26,11 +26,10 @@ class Schedule(Callback):
     resumed_from: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {part.name: getattr(self, part.name) for part in fields(self)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in (field.name for field in fields(self)):
-            setattr(self, name, state[name])
+        vars(self).update(state)
         self.resumed_from = self.epochs
         log.info(f"Continuing after epoch {self.epochs}")
 
