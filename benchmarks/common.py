@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from cite.cli.config import compose
-from cite.cli.train import experiment_from
+from cite.cli.experiment import experiment_from
 
 warnings.simplefilter("ignore")
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)

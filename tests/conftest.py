@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 
 from cite.cli.config import compose
-from cite.cli.train import experiment_from
+from cite.cli.experiment import experiment_from
 from cite.datasets import DATASETS
 from cite.training.run import train
 
@@ -124,7 +124,9 @@ def on_detector(tiny_detectors):
 
 @pytest.fixture(scope="session")
 def trained_ranker(run, small, on_detector):
-    return run(*small, *on_detector, "trainer.max_epochs=20", "optim.batch_size=32")
+    return run(
+        *small, *on_detector, "trainer.max_epochs=20", "optim.batch_size=32", "optim.lr=6e-3"
+    )
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 from cite.cli.config import compose
+from cite.cli.experiment import experiment_from
 from cite.cli.main import main
-from cite.cli.train import experiment_from
 from cite.errors import CiteError
 from cite.features.pixels import Pixels
 from cite.pipeline import phrase_store

@@ -34,7 +34,7 @@ def test_train_then_evaluate_and_never_overwrite(tmp_path):
     assert (
         "Accuracy on test" in trained.stdout and "examples.png" in trained.stdout.splitlines()[-1]
     )
-    assert "Warning" not in trained.stderr
+    assert "Warning" not in trained.stderr and "GPU available" not in trained.stderr
     files = snapshot(tmp_path / "first")
 
     evaluated = script(

@@ -76,6 +76,7 @@ def test_two_nodes_train_and_count_each_phrase_once(odd, tmp_path):
     assert results(tmp_path / "alone") == results(folder)
 
     slurm = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NODEID": "0"}
+    slurm |= {"SLURM_NTASKS_PER_NODE": "2"}
     slurm |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     tasks = [
         ([*alone, "run_dir=slurm"], slurm | {"SLURM_PROCID": task, "SLURM_LOCALID": task})

@@ -9,7 +9,7 @@ import torch
 from test_commands import PROJECT, script, snapshot
 
 from cite.cli.config import compose
-from cite.cli.train import experiment_from
+from cite.cli.experiment import experiment_from
 from cite.errors import CiteError, DamagedFileError
 from cite.grounding import run_folder
 from cite.training import run as training_run

@@ -10,8 +10,8 @@ import pytest
 from test_commands import PROJECT, script, snapshot
 
 from cite.cli.config import compose
+from cite.cli.experiment import experiment_from
 from cite.cli.main import main
-from cite.cli.train import experiment_from
 
 
 def table(folder, name):

@@ -15,7 +15,7 @@ from test_training import evaluate_saved
 
 import cite
 from cite.cli.config import compose
-from cite.cli.train import experiment_from
+from cite.cli.experiment import experiment_from
 from cite.datasets import DATASETS
 from cite.features import PROPOSERS
 from cite.features.pixels import Pixels
@@ -62,7 +62,11 @@ def test_scoring_matches_the_plain_forward(small, system):
     network, queries, _ = prepared(*small, f"system={system}")
     logits = network.eval().answer(queries).logits
     for row, (photo, phrase) in enumerate(zip(queries.photo_of, queries.phrase_of, strict=True)):
-        features, regions, own = queries.phrases[phrase, None].float(), queries.photos[photo], network
+        features, regions, own = (
+            queries.phrases[phrase, None].float(),
+            queries.photos[photo],
+            network,
+        )
         if system.startswith("separate"):
             own = network.networks[network.assigner(features, [""]).weights.argmax()]
         embedded = own.region_branch(own.region_inputs(regions.features, regions.unit_boxes))
@@ -112,7 +116,9 @@ def test_fine_tuning_the_backbone(run, small, shapes_root, tmp_path, predictions
     settings = [*small, "regions=timm", "regions.model=test_resnet", "regions.side=64"]
     settings += [f"regions.weights={tmp_path}/start.safetensors", "model.square_root=true"]
     _, frozen = run(*settings)
-    metrics, folder = run(*settings, "system=fine_tuned", "optim.backbone_lr=1e-3")
+    metrics, folder = run(
+        *settings, "system=fine_tuned", "optim.backbone_lr=1e-3", "optim.average=1"
+    )
     tuned = read_tensors(folder / "model/regions_tuned.safetensors")
     assert not torch.equal(tuned["backbone.conv1.0.weight"], start["conv1.0.weight"])
     assert torch.equal(tuned["backbone.bn1.running_mean"], start["bn1.running_mean"])

@@ -8,8 +8,11 @@ import torch
 from PIL import Image
 
 import cite
+from cite.cli.config import compose
+from cite.cli.experiment import experiment_from
 from cite.datasets import DATASETS
 from cite.errors import CiteError
+from cite.features import Encoders
 from cite.grounding.evaluation import evaluate
 from cite.grounding.saved import load_model
 from cite.pipeline.cache import Cache
@@ -168,7 +171,6 @@ def test_a_scaled_copy_of_a_photo_works_and_another_shape_does_not(trained, root
         ("model.layout=separate recipe=demo", "needs fixed groups"),
         ("model.layout=wider assign=kmeans recipe=demo", "leave assign out"),
         ("optim.backbone_lr=1e-5 recipe=demo", "needs a backbone"),
-        ("recipe=faithful", "proposals.edge_model, regions.weights"),
         ("+trainer.nonsense=1", "nonsense"),
         ("init_from=no/such/folder", "does not exist"),
     ],
@@ -176,6 +178,16 @@ def test_a_scaled_copy_of_a_photo_works_and_another_shape_does_not(trained, root
 def test_bad_settings_are_named(run, shapes_root, overrides, message):
     with pytest.raises(CiteError, match=message):
         run("dataset=flickr30k", f"dataset.root={shapes_root}", *overrides.split())
+
+
+def test_the_faithful_recipe_asks_for_its_files_and_undoes_the_departures():
+    with pytest.raises(CiteError, match=r"proposals\.edge_model, regions\.weights"):
+        compose(["dataset=flickr30k", "recipe=faithful"])
+    files = ["proposals.edge_model=forest", "regions.weights=pascal"]
+    run = experiment_from(compose(["dataset=flickr30k", "recipe=faithful", *files]))
+    assert (run.optimisation.lr, run.optimisation.average, run.architecture.dropout) == (5e-5, 0, 0)
+    assert not run.architecture.departures()
+    assert Encoders.build(run.encoders, CPU).text.vectors == "word2vec-google-news-300"
 
 
 def test_the_untrained_head_is_the_detector_and_a_candidate(run, small, on_detector, monkeypatch):

@@ -162,9 +162,8 @@ def test_detector_features_give_the_librarys_boxes_and_logits(tiny_detectors, ph
     regions, texts = detector.propose(photo, ""), detector.encode_phrases(phrases)
 
     model = transformers.AutoModelForZeroShotObjectDetection.from_pretrained(folder)
-    mean, deviation = detector.preprocessing
-    square = np.array(detector._square(photo, family == "owlv2"))
-    pixels = (torch.tensor(square).permute(2, 0, 1) / 255 - mean) / deviation
+    normalise = transformers.OwlViTImageProcessor(do_resize=False, do_center_crop=False)
+    (pixels,) = normalise(detector._square(photo), return_tensors="pt")["pixel_values"]
     with torch.no_grad():
         wanted = model(
             pixel_values=pixels[None],

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from cite.cli.config import compose, import_plugins
-from cite.cli.train import experiment_from
+from cite.cli.experiment import experiment_from
 from cite.errors import CiteError
 from cite.features import Encoders
 from cite.pipeline.index import open_index

@@ -14,6 +14,7 @@ from cite.errors import CiteError
 QUIET_WARNINGS = (
     ".*does not have many workers",
     ".*LeafSpec",
+    ".*in eval mode at the start of training",  # a backbone that is fine-tuned is meant to be
     ".*smaller than the logging interval",
 )
 

@@ -36,7 +36,10 @@ def find_cluster(asked: int) -> Any:
 
     if by_torchrun:
         return environments.TorchElasticEnvironment()
-    return environments.SLURMEnvironment(auto_requeue=False)
+    try:
+        return environments.SLURMEnvironment(auto_requeue=False)
+    except RuntimeError as error:
+        raise CiteError("Give srun its tasks as --ntasks-per-node, not --ntasks.") from error
 
 
 @contextmanager

@@ -120,7 +120,7 @@ class Backbone(RegionEncoder):
     def encode(self, photo: Image.Image, boxes: Tensor) -> Tensor:
         unit_boxes = (boxes / extent(photo.size, boxes)).to(self._device)
         pixels = self.pixels(photo)[None].to(self._device, self.dtype)
-        return self.finish(self.network(pixels, unit_boxes))
+        return finished(self.network(pixels, unit_boxes), self.normalise)
 
     def pixels(self, photo: Image.Image) -> Tensor:
         from torchvision.transforms.functional import normalize, to_tensor
@@ -131,9 +131,6 @@ class Backbone(RegionEncoder):
             small = fit_longer_side(photo, self.side, SMALLEST_SIDE)
         return normalize(to_tensor(small), self.recipe.mean, self.recipe.std)
 
-    def finish(self, features: Tensor) -> Tensor:
-        return F.normalize(features.float()) if self.normalise else features.float()
-
     def departures(self) -> list[str]:
         weights = "the user's weights" if self.weights else "its classification weights"
         weights = "fine-tuned weights" if self.tuned else weights
@@ -141,6 +138,10 @@ class Backbone(RegionEncoder):
             f"regions: {self.model} with {weights} at {self.side} pixels, not a PASCAL Fast R-CNN"
         ]
         return found + ["region features are L2-normalised"] * self.normalise
+
+
+def finished(features: Tensor, normalise: bool) -> Tensor:
+    return F.normalize(features.float()) if normalise else features.float()
 
 
 class FastRcnn(nn.Module):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cite.datasets import Dataset
 from cite.features import Encoders
-from cite.features.backbones import Backbone
+from cite.features.backbones import Backbone, finished
 from cite.images import read_photo
 from cite.model import Answers, Network, Pairs, Queries
 from cite.pipeline.batches import FeatureSplit
@@ -24,7 +24,7 @@ class EndToEnd(Network):
     def __init__(self, head: Network, encoder: Backbone, rate: float) -> None:
         super().__init__()
         self.head = head
-        self.encoder = encoder
+        self.normalise = encoder.normalise
         self.backbone = encoder.trainable()
         self.rate = rate
 
@@ -35,7 +35,7 @@ class EndToEnd(Network):
 
     def features(self, pixels: Tensor | None, unit_boxes: Tensor) -> Tensor:
         assert pixels is not None
-        return self.encoder.finish(self.backbone(pixels[None], unit_boxes))
+        return finished(self.backbone(pixels[None], unit_boxes), self.normalise)
 
     def loss(self, batch: Pairs) -> Tensor:
         photos = zip(batch.pixels, batch.unit_boxes.split(list(batch.counts)), strict=True)
@@ -54,11 +54,12 @@ class EndToEnd(Network):
         tuned = [weight for weight in self.backbone.parameters() if weight.requires_grad]
         return [*self.head.parameter_groups(), {"params": tuned, "lr": self.rate}]
 
-    def with_pixels(self, dataset: Dataset, split: FeatureSplit) -> FeatureSplit:
-        return replace(split, regions=partial(_regions_with_pixels, self.encoder, dataset, split))
-
     def save_backbone(self, path: Path) -> None:
         write_tensors(path, self.backbone.state_dict())
+
+
+def with_pixels(encoder: Backbone, dataset: Dataset, split: FeatureSplit) -> FeatureSplit:
+    return replace(split, regions=partial(_regions_with_pixels, encoder, dataset, split))
 
 
 def with_tuned_backbone(encoders: Encoders, path: Path, device: torch.device) -> Encoders:

@@ -24,7 +24,7 @@ from cite.pipeline.photos import Photos, leave_out_shared
 from cite.pipeline.phrase_store import fit_text, sample_corpus
 from cite.pipeline.splits import join_features, open_photos, require_photos
 from cite.storage import read_tensors, tensors_digest
-from cite.training.end_to_end import EndToEnd, with_tuned_backbone
+from cite.training.end_to_end import EndToEnd, with_pixels, with_tuned_backbone
 from cite.training.fit import build_trainer, fit
 from cite.training.schedule import Schedule
 from cite.training.settings import Experiment
@@ -84,8 +84,8 @@ def _fit_and_save(
     if rate := experiment.optimisation.backbone_lr:
         assert model.encoders and isinstance(model.encoders.regions, Backbone)
         whole = EndToEnd(model.network, model.encoders.regions, rate)
-        with_pixels = (whole.with_pixels(dataset, split) for split in (train, val))
-        fit(trainer, schedule, experiment, whole, *with_pixels)
+        pictured = (with_pixels(model.encoders.regions, dataset, split) for split in (train, val))
+        fit(trainer, schedule, experiment, whole, *pictured)
         ranks.on_main(lambda: whole.save_backbone(folder / TUNED_BACKBONE))
         model.encoders = with_tuned_backbone(model.encoders, folder / TUNED_BACKBONE, model.device)
         model.config.training["departures"] = _departures(model.encoders, model.config)
