@@ -8,7 +8,7 @@ import cite
 from cite.cli.pictures import hit_marks
 from cite.drawing import draw_boxes
 
-PHRASES = ["a house", "the tall tree", "a red car", "the sun", "a small cloud"]
+PHRASES = ["a house", "the tall tree", "a red car", "a small cloud"]
 
 
 def scene():

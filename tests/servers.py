@@ -56,5 +56,8 @@ def running(command, port, log):
             time.sleep(0.2)
         yield process
     finally:
-        process.kill()
-        process.wait()
+        process.terminate()
+        try:
+            process.wait(20)
+        finally:
+            process.kill()

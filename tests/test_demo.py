@@ -33,7 +33,18 @@ def test_the_page_in_a_browser(trained, shapes_root, tmp_path):
             elsewhere.append(route.request.url)
             route.abort()
 
-    command = [sys.executable, "-m", "cite", "demo", "--port", port, "--checkpoint", trained[1]]
+    command = [
+        "env",
+        f"TMPDIR={tmp_path}",
+        sys.executable,
+        "-m",
+        "cite",
+        "demo",
+        "--port",
+        port,
+        "--checkpoint",
+        trained[1],
+    ]
     with running(command, port, tmp_path / "log"), sync_playwright() as playwright:
         assert listening(port) == {f"0100007F:{port:04X}"}
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
@@ -57,5 +68,6 @@ def test_the_page_in_a_browser(trained, shapes_root, tmp_path):
         page.get_by_label("Caption").fill("A red circle next to a blue square")
         page.get_by_role("button", name="Find").click()
         expect(page.get_by_text("a blue square", exact=True).last).to_be_visible()
-    assert not elsewhere
+        assert list(tmp_path.glob("cite-demo-*/*/test0.jpg"))
+    assert not elsewhere and not list(tmp_path.glob("cite-demo-*"))
     assert "Warning" not in (tmp_path / "log").read_text()

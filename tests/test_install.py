@@ -75,6 +75,7 @@ def test_an_installed_copy_works_outside_the_checkout(source, tmp_path):
 def test_a_missing_extra_names_its_install_command(
     module, extra, arguments, shapes_root, monkeypatch
 ):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setitem(sys.modules, module, None)
     photo = str(shapes_root / "flickr30k-images/test0.jpg")
     with pytest.raises(SystemExit, match=rf'pip install ".\[{extra}\]"'):

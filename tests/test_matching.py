@@ -126,11 +126,13 @@ def test_the_default_score(matcher, plain, photo, caption):
     beliefs = [0.5, 0.5, 0.01]
     if caption == CAPTION:
         crop, beliefs = plain(picture.crop((4, 12, 76, 108))), beliefs[:2]
-        wanted = 0.75 * wanted + (cos(crop, plain(caption)) + cos(crop, plain("a man holding"))) / 8
+        wanted = 0.85 * wanted + 0.075 * (
+            cos(crop, plain(caption)) + cos(crop, plain("a man holding"))
+        )
     for weight, texts in ((0.45, METHODS["default"].descriptions), (0.25, default.SUBJECTS)):
         cosines = torch.stack([cos(whole, plain(text)) for text in texts])
         wanted -= weight * 0.017 * (cosines / 0.017).logsumexp(0)
-    wanted += 0.013 * np.log(beliefs).mean()
+    wanted -= 0.015 * (len(beliefs) - sum(beliefs))
     assert matcher.match(photo, caption).score == pytest.approx(wanted.item(), abs=1e-5)
 
 

@@ -2,6 +2,7 @@
 
 import html
 import os
+import signal
 import tempfile
 from argparse import Namespace
 from functools import lru_cache
@@ -68,6 +69,8 @@ def build_page(grounder: Grounder) -> Any:
 
 
 def run(options: Namespace) -> None:
+    for name in {"SIGTERM", "SIGHUP"} & vars(signal).keys():  # so that the uploads are deleted
+        signal.signal(getattr(signal, name), signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="cite-demo-") as uploads:
         os.environ.update(GRADIO_ANALYTICS_ENABLED="False", GRADIO_TEMP_DIR=uploads)
         try:

@@ -1,6 +1,5 @@
 """Our default score. Its weights were chosen on Flickr30K's train and val photos."""
 
-import math
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -20,13 +19,13 @@ SUBJECTS = (
 )
 # All in the unit of a cosine.
 DESCRIPTIONS_WEIGHT, SUBJECTS_WEIGHT, SOFTNESS = 0.45, 0.25, 0.017
-CONFIDENCE_WEIGHT = 0.013
-CROP_SHARE = 0.25
+MISSING_WEIGHT = 0.015
+CROP_SHARE = 0.15
 SHORT_CAPTION = 2  # entities; a longer caption is about more than its subject
 
 
 class Calibrated(Method):
-    """The encoder's opinion of several views, less the photo's ease, plus the detector's belief.
+    """The encoder's opinion of several views, less the photo's ease and its missing entities.
 
     A photo's ease is how well stock descriptions fit it. A plain photo of a dog scores high with
     any caption about a dog, and so beats the busier photo that the caption really describes.
@@ -67,8 +66,7 @@ class Calibrated(Method):
             Part(entity.phrase, found.box if found.present else None, found.score)
             for entity, found in zip(evidence.parts.entities, evidence.found, strict=True)
         )
-        if entities:
-            score += CONFIDENCE_WEIGHT * fmean(math.log(max(e.weight, 1e-6)) for e in entities)
+        score -= MISSING_WEIGHT * sum(1 - found.score for found in evidence.found)
         return Match(score, alone, entities, notes=missing_parts(evidence))
 
     def _ease(self, evidence: Evidence) -> float:
