@@ -1,8 +1,11 @@
 """Train a model: python train.py dataset=flickr30k assign=learned"""
 
+import sys
+
 import hydra
 from omegaconf import DictConfig
 
+from cite.cli.config import check_launcher
 from cite.cli.train import run
 
 
@@ -12,4 +15,5 @@ def main(config: DictConfig) -> None:
 
 
 if __name__ == "__main__":
+    check_launcher(sys.argv)
     main()

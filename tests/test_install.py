@@ -8,6 +8,7 @@ import venv
 import pytest
 from test_commands import PROJECT
 
+from cite.cli.config import check_launcher
 from cite.cli.main import main
 
 USE_EVERY_DATA_FILE = """
@@ -80,3 +81,10 @@ def test_a_missing_extra_names_its_install_command(
     photo = str(shapes_root / "flickr30k-images/test0.jpg")
     with pytest.raises(SystemExit, match=rf'pip install ".\[{extra}\]"'):
         main([photo if word == "PHOTO" else word for word in arguments.split()])
+
+
+def test_a_missing_launcher_names_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hydra_plugins.hydra_submitit_launcher", None)
+    check_launcher(["-m", "hydra/launcher=joblib"])
+    with pytest.raises(SystemExit, match=r'pip install ".\[submitit\]"'):
+        check_launcher(["-m", "hydra/launcher=submitit_slurm"])

@@ -4,7 +4,7 @@ import importlib
 import logging
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -21,7 +21,7 @@ from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, field_valid
 from cite import ranks
 from cite.cli.console import command
 from cite.cli.launch import processes
-from cite.errors import CiteError, reason
+from cite.errors import CiteError, missing_extra, reason
 from cite.grounding.run_folder import NO_EFFECT, AlreadyFinished, claim
 from cite.pipeline.cache import Storage
 from cite.registry import Settings, parse
@@ -120,6 +120,17 @@ def job_folder() -> str:
 
 
 OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
+
+
+def check_launcher(arguments: Sequence[str]) -> None:
+    """Before Hydra, which would only say that it cannot find such a config."""
+    for argument in arguments:
+        extra = argument.removeprefix("hydra/launcher=").partition("_")[0]
+        if argument.startswith("hydra/launcher=") and extra in ("joblib", "submitit"):
+            try:
+                importlib.import_module(f"hydra_plugins.hydra_{extra}_launcher")
+            except ImportError:
+                sys.exit(f"Error: {missing_extra(argument, extra)}")
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:

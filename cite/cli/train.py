@@ -1,12 +1,13 @@
 """The command behind train.py and cite-train."""
 
+import sys
 from dataclasses import replace
 
 import hydra
 from omegaconf import DictConfig
 
 from cite import ranks
-from cite.cli.config import Job, run_job, typed_keys
+from cite.cli.config import Job, check_launcher, run_job, typed_keys
 from cite.cli.experiment import experiment_from
 from cite.cli.summary import describe
 from cite.grounding.run_folder import write_settings
@@ -23,4 +24,6 @@ def _train(job: Job) -> str:
     return describe(train(experiment, job.folder), job.folder)
 
 
-main = hydra.main("pkg://cite.conf", "train", version_base="1.3")(run)
+def main() -> None:
+    check_launcher(sys.argv)
+    hydra.main("pkg://cite.conf", "train", version_base="1.3")(run)()
