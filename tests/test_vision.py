@@ -150,7 +150,12 @@ def test_halving_pool_on_odd_sizes():
 def test_int8_linear_layer():
     linear, inputs = torch.nn.Linear(256, 64), torch.randn(2, 9, 256) + 1
     inputs[0, 0] = 0
-    torch.testing.assert_close(Int8Linear(linear)(inputs), linear(inputs), atol=0.04, rtol=0)
+    torch.testing.assert_close(
+        Int8Linear(linear.weight.detach(), linear.bias.detach())(inputs),
+        linear(inputs),
+        atol=0.04,
+        rtol=0,
+    )
 
 
 @pytest.mark.parametrize("family", ["owlvit", "owlv2"])

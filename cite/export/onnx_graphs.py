@@ -30,7 +30,6 @@ class PhotoGraph(nn.Module):
     def __init__(self, detector: Detector) -> None:
         super().__init__()
         self.detector = detector
-        self.network = detector.network
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         boxes, features = self.detector.detect(pixels[None])
@@ -43,7 +42,6 @@ class PhraseGraph(nn.Module):
     def __init__(self, detector: Detector, head: RankerNetwork, model: Model) -> None:
         super().__init__()
         self.detector = detector
-        self.network = detector.network
         self.head = head
         self.votes = head.votes()
         self.calibration = model.config.calibration
@@ -74,8 +72,7 @@ def export_onnx(model: Model, folder: Path) -> None:
     if isinstance(head.assigner, ByHash | ByDictionary) and head.assigner.concepts > 1:
         raise CiteError("assign=random and coarse look phrases up by their text; ONNX cannot.")
     detector = settings.plain_copy()
-    config = detector.network.config
-    side, length = config.vision_config.image_size, config.text_config.max_position_embeddings
+    side, length = detector.network.side, detector.network.tokens
     pixels = torch.zeros(side, side, 3, dtype=torch.uint8)
     tokens = detector.tokenizer("a", padding="max_length", max_length=length)["input_ids"]
     with new_folder(folder) as partial, torch.no_grad():

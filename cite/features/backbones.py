@@ -14,7 +14,7 @@ from cite.boxes import extent
 from cite.errors import CiteError, reason
 from cite.features.base import REGION_ENCODERS, RegionEncoder
 from cite.features.hub import Snapshot
-from cite.features.x86 import Int8Linear, replace_linear_layers
+from cite.features.x86 import to_int8
 from cite.images import fit_longer_side
 from cite.runtime import EncoderPrecision, choose_encoder_precision
 from cite.storage import read_tensors
@@ -154,7 +154,7 @@ class FastRcnn(nn.Module):
         self.head = nn.Sequential(fc6, nn.ReLU(), fc7, nn.ReLU())
 
     def speed_up_for_x86(self) -> None:
-        replace_linear_layers(self.head, Int8Linear)
+        to_int8(self.head)
         if torch.backends.nnpack.is_available():
             for place, layer in enumerate(self.convolutions):
                 if isinstance(layer, nn.Conv2d):

@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from PIL import Image
 from pydantic import PrivateAttr
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from cite.boxes import clip, extent, from_centres
 from cite.errors import CiteError
 from cite.features.base import Proposer, TextEncoder
 from cite.features.hub import Snapshot, load_pretrained
-from cite.features.x86 import Int8Linear, PackedLinear, replace_linear_layers
+from cite.features.owl import Owl
+from cite.features.x86 import Int8Linear, PackedLinear
 from cite.images import fit_longer_side
 from cite.regions import Regions
 from cite.runtime import EncoderPrecision, Together, choose_encoder_precision, has_int8
@@ -44,7 +45,7 @@ class Detector(Proposer, TextEncoder):
     _packs: bool = PrivateAttr(default=True)
 
     def prepare(self) -> None:
-        _ = self.network, self.detect_together
+        _ = self.network, self.tokenizer, self.detect_together
 
     def pretrained(self) -> Snapshot:
         return self.hub
@@ -73,37 +74,26 @@ class Detector(Proposer, TextEncoder):
         return self.find_model(self.model, self.revision)
 
     @cached_property
-    def network(self) -> Any:
-        import transformers
-
-        kind = self.hub.model_type
-        if kind not in ("owlvit", "owlv2"):
+    def network(self) -> Owl:
+        if self.hub.model_type not in ("owlvit", "owlv2"):
             raise CiteError(f"detector.model={self.model} is not an OWL-ViT or OWLv2.")
-        name = "OwlViTForObjectDetection" if kind == "owlvit" else "Owlv2ForObjectDetection"
-        network = load_pretrained(
-            getattr(transformers, name), self.hub.folder, use_safetensors=True
-        )
-        network.float().eval().requires_grad_(False).to(self._device)
-        layers = getattr(network, kind).vision_model.encoder.layers
-        if network.config.vision_config.hidden_act == "quick_gelu":
-            for layer in layers:
-                layer.mlp.activation_fn = QuickGeluInPlace()
+        network = Owl(self.hub.folder, self._device)
         if self.chosen_precision == "int8":
-            replace_linear_layers(layers, Int8Linear)
+            network.speed_up("vision", Int8Linear)
         if self._packs and has_int8(self._device):  # an x86 CPU with oneDNN
-            replace_linear_layers(getattr(network, kind).text_model, PackedLinear)
+            network.speed_up("text", PackedLinear)
         return network
 
     @cached_property
     def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
+        from transformers import CLIPTokenizer
 
-        return load_pretrained(AutoTokenizer, self.hub.folder)
+        return load_pretrained(CLIPTokenizer, self.hub.folder)
 
     @property
     def pads(self) -> bool:
         """Whether a photo is padded to a square, and not stretched to one."""
-        return self.network.config.model_type == "owlv2"
+        return self.network.family == "owlv2"
 
     @cached_property
     def detect_together(self) -> Together:
@@ -121,7 +111,7 @@ class Detector(Proposer, TextEncoder):
         return Regions(boxes.cpu(), features.half().cpu(), photo.size)
 
     def _square(self, photo: Image.Image) -> Image.Image:
-        side = self.network.config.vision_config.image_size
+        side = self.network.side
         if not self.pads:
             return photo.resize((side, side), Image.Resampling.BICUBIC)
         square = Image.new("RGB", (side, side), PADDING_GREY)
@@ -130,23 +120,15 @@ class Detector(Proposer, TextEncoder):
 
     def detect(self, squares: Tensor) -> tuple[Tensor, Tensor]:
         """(N, side, side, 3) bytes -> boxes (N, R, 4) in [0, 1] of the square, and features."""
-        from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
-
-        mean, deviation = (
-            torch.tensor(values, device=squares.device)[:, None, None]
-            for values in (OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
-        )
-        pixels = (squares.permute(0, 3, 1, 2) / 255 - mean) / deviation
-        reduced = self.chosen_precision == "bfloat16"
+        network, reduced = self.network, self.chosen_precision == "bfloat16"
         with torch.autocast(self._device.type, torch.bfloat16) if reduced else nullcontext():
-            grid = self.network.image_embedder(pixels)[0].float()  # (N, rows, columns, hidden)
-        head, hidden = self.network.class_head, grid.flatten(1, 2)
-        scale = F.elu(head.logit_scale(hidden)) + 1
-        gain = scale / (head.dense0(hidden).norm(dim=2, keepdim=True) + 1e-6)
-        return (
-            from_centres(self.network.box_predictor(hidden, grid)),
-            torch.cat([gain * hidden, gain, scale * head.logit_shift(hidden)], dim=2),
-        )
+            hidden = network.embed_cells(squares).float()
+        scale = F.elu(network.linear("class_head.logit_scale", hidden)) + 1
+        shift = network.linear("class_head.logit_shift", hidden)
+        length = network.linear("class_head.dense0", hidden).norm(dim=2, keepdim=True)
+        gain = scale / (length + 1e-6)
+        features = torch.cat([gain * hidden, gain, scale * shift], dim=2)
+        return from_centres(network.boxes(hidden)), features
 
     def canonical(self, phrase: str) -> str:
         return super().canonical(phrase)[:LONGEST_PHRASE]
@@ -157,7 +139,7 @@ class Detector(Proposer, TextEncoder):
         tokens = self.tokenizer(
             list(phrases),
             truncation=True,
-            max_length=self.network.config.text_config.max_position_embeddings,
+            max_length=self.network.tokens,
             split_special_tokens=True,
         )["input_ids"]
         # Batches of one length need no padding, which would be most of the work.
@@ -174,15 +156,7 @@ class Detector(Proposer, TextEncoder):
         return torch.cat(embedded)[torch.cat(batches).argsort()]
 
     def embed_tokens(self, ids: Tensor) -> Tensor:
-        towers = getattr(self.network, self.network.config.model_type)
-        texts = F.normalize(towers.text_projection(towers.text_model(input_ids=ids).pooler_output))
-        classes = self.network.class_head.dense0
-        offsets = torch.stack([texts @ classes.bias, torch.ones_like(texts[:, 0])], dim=1)
-        return torch.cat([texts @ classes.weight, offsets, texts], dim=1)
-
-
-class QuickGeluInPlace(nn.Module):
-    """x * sigmoid(1.702 x), without the three temporary arrays."""
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return F.silu(inputs.mul_(1.702), inplace=True).div_(1.702)
+        texts = F.normalize(self.network.embed_texts(ids))
+        weight, bias = self.network.classes
+        offsets = torch.stack([texts @ bias, torch.ones_like(texts[:, 0])], dim=1)
+        return torch.cat([texts @ weight, offsets, texts], dim=1)

@@ -15,15 +15,14 @@ class Int8Linear(nn.Module):
     Rows are quantised independently, so a result never depends on the rest of the batch.
     """
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
-        weight = linear.weight.detach()
         self.scales = weight.abs().amax(1).clamp_min(1e-12) / WEIGHT_LEVELS
         levels = (weight / self.scales[:, None]).round()
         self.packed = torch.ops.onednn.qlinear_prepack(levels.to(torch.int8), None)
         self.zero_points = torch.zeros(len(weight), dtype=torch.long)
         # What each row's offset and the bias add to the output: (2, outputs).
-        self.constants = torch.stack([levels.sum(1) * self.scales, linear.bias.detach()])
+        self.constants = torch.stack([levels.sum(1) * self.scales, bias])
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1])
@@ -42,18 +41,18 @@ class Int8Linear(nn.Module):
 class PackedLinear(nn.Module):
     """A frozen float32 `nn.Linear` in oneDNN's layout, which is quicker on a few rows."""
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), FEW_ROWS)
-        self.bias = linear.bias
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight, FEW_ROWS)
+        self.bias = bias
 
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
 
 
-def replace_linear_layers(module: nn.Module, kind: type[Int8Linear | PackedLinear]) -> None:
+def to_int8(module: nn.Module) -> None:
     for name, child in module.named_children():
         if isinstance(child, nn.Linear):
-            setattr(module, name, kind(child))
+            setattr(module, name, Int8Linear(child.weight.detach(), child.bias.detach()))
         else:
-            replace_linear_layers(child, kind)
+            to_int8(child)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 
+from torch import Tensor
+
 from cite.boxes import HIT_IOU, Box
 from cite.datasets import Phrase
 from cite.errors import CiteError
@@ -73,8 +75,6 @@ class Grounder:
 
         Phrases are answered independently, unless `caption` is the sentence that they come from.
         """
-        from torchvision.ops import nms
-
         texts = check_request(phrases, caption, top)
         encoded = photo if isinstance(photo, EncodedPhoto) else self.encode(photo)
         if encoded.grounder is not self:
@@ -88,13 +88,21 @@ class Grounder:
             queries = build_queries([encoded.regions], [asked], LivePhrases(self.encoders))
             answers = self.model.answer(queries, with_captions=bool(caption))
             for phrase, boxes, logits in zip(asked, *answers, strict=True):
-                kept = nms(boxes, logits, HIT_IOU)[:top]
+                kept = _best_distinct(boxes, logits, top)
                 scores = self.model.config.calibration.scores(logits[kept]).tolist()
                 hits += [
                     Hit(phrase.text, tuple(box), score, score >= self.threshold)
                     for box, score in zip(boxes[kept].tolist(), scores, strict=True)
                 ]
         return hits
+
+
+def _best_distinct(boxes: Tensor, logits: Tensor, count: int) -> Tensor:
+    if count == 1:  # which spares the import
+        return logits.argmax(0, keepdim=True)
+    from torchvision.ops import nms
+
+    return nms(boxes, logits, HIT_IOU)[:count]
 
 
 def check_request(phrases: str | Iterable[str], caption: str | None, top: int) -> list[str]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cite.errors import CiteError, missing_extra, reason
 from cite.features.hub import SMALL_FILES, Snapshot, load_pretrained, snapshot
-from cite.features.x86 import Int8Linear, replace_linear_layers
+from cite.features.x86 import to_int8
 from cite.runtime import EncoderPrecision, choose_encoder_precision
 
 DEFAULT_ENCODER = "google/siglip-base-patch16-224"
@@ -44,7 +44,7 @@ class DualEncoder(ABC):
             if self.network is None:
                 network = self.load().float().eval().requires_grad_(False).to(self.device)
                 for layers in self.costly_layers(network) if self.precision == "int8" else ():
-                    replace_linear_layers(layers, Int8Linear)
+                    to_int8(layers)
                 self.network = network
 
     @torch.inference_mode()
