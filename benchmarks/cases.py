@@ -153,7 +153,7 @@ def plain_shell(root, counts, folder):
 
 
 def caption_for(name):
-    return f"a man is holding sign number {np.random.default_rng().integers(999)} {name[-5]}"
+    return f"a man is holding sign number {np.random.default_rng().integers(10**6)} {name[-5]}"
 
 
 def match(root, width, folder):
@@ -186,13 +186,13 @@ def many_photos(root, count, folder):
         shutil.copyfile(sources[number % 10], folder / f"{number}.jpg")
 
 
-def searches(root, count, folder, refresh):
+def searches(root, count, folder, refresh, caption=None):
     many_photos(root, count, folder)
     index = cite.PhotoIndex(folder)
     shutil.rmtree(index.path.parent)  # so that the user's cache keeps no trace of it
 
     def search():
-        index.search(caption_for("photo"), rerank=0, refresh=refresh)
+        index.search(caption or caption_for("photo"), rerank=0, refresh=refresh)
 
     return median(seconds(search) for _ in range(21))
 
@@ -203,6 +203,10 @@ def search(root, count, folder):
 
 def search_and_rescan(root, count, folder):
     return searches(root, count, folder, refresh=True)
+
+
+def search_again(root, count, folder):
+    return searches(root, count, folder, refresh=True, caption="a man is holding a sign")
 
 
 def plain_search(root, counts, _):
@@ -275,6 +279,7 @@ CASES = {
     "match": Case(match, plain_match, "that pipeline and SigLIP", (500, 8000), "pixels wide"),
     "search": Case(search, plain_search, TEXT, (1000, 10_000), "photos", False, {10_000: 0.05}),
     "search+rescan": Case(search_and_rescan, plain_search, TEXT, (1000, 10_000), "photos"),
+    "search+same": Case(search_again, plain_search, TEXT, (1000, 10_000), "photos"),
     "check": Case(check, plain_check, "decoding each photo with Pillow", (150, 1500), "photos"),
     "report": Case(report, plain_report, "one plot, and parsing the predictions", (1, 30), "runs"),
 }
