@@ -1,4 +1,5 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= $(shell uv python find --system $(VERSION) 2>/dev/null || echo python$(VERSION))
 BIN := .venv/bin
 
 .PHONY: demo test
@@ -13,13 +14,18 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+.venv/pyvenv.cfg: .python-version
+	@"$(PYTHON)" -c "" 2>/dev/null || { \
+		echo "Python $(VERSION) was not found. Install it from python.org, or with"; \
+		echo "'uv python install $(VERSION)' or 'pyenv install $(VERSION)', or name one: make PYTHON=PATH."; \
+		echo "On a newer Python, 'pip install .' works too: see docs/install.md."; \
+		exit 1; } >&2
+	"$(PYTHON)" -m venv --clear .venv
 
-.venv/installed: pyproject.toml | $(BIN)/python
+.venv/installed: pyproject.toml .venv/pyvenv.cfg
 	$(BIN)/python -m pip install -e .
 	touch $@
 
-.venv/installed-dev: pyproject.toml | $(BIN)/python
+.venv/installed-dev: pyproject.toml .venv/pyvenv.cfg
 	$(BIN)/python -m pip install -e ".[dev]"
 	touch $@ .venv/installed

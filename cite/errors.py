@@ -1,10 +1,14 @@
 """Errors that are the user's to fix. Commands print them without a traceback."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from importlib import import_module
+from typing import Any
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+EXTRA_NOTES = {
+    "gensim": " (which takes git and a C compiler)",
+    "hdf5": " (on Python 3.14, until h5py has a build for 3.15)",
+    "onnx": " (on Python 3.14, until ONNX Runtime has a build for 3.15)",
+}
 
 
 class CiteError(Exception):
@@ -19,7 +23,7 @@ class DamagedFileError(CiteError):
     """A file that CITE wrote is missing, cut short or altered."""
 
 
-def catching(work: Callable[[Item], Result]) -> Callable[[Item], Result | PhotoError]:
+def catching[Item, Result](work: Callable[[Item], Result]) -> Callable[[Item], Result | PhotoError]:
     """For work on many photos, which goes on past one that cannot be read."""
 
     def attempt(item: Item) -> Result | PhotoError:
@@ -43,4 +47,12 @@ def reason(error: BaseException) -> str:
 
 
 def missing_extra(what: str, extra: str) -> CiteError:
-    return CiteError(f'{what} needs an extra. In a clone of CITE: pip install ".[{extra}]"')
+    advice = f'In a clone of CITE: pip install ".[{extra}]"{EXTRA_NOTES.get(extra, "")}'
+    return CiteError(f"{what} needs an extra. {advice}")
+
+
+def import_extra(module: str, what: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise missing_extra(what, extra) from error

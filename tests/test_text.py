@@ -1,15 +1,13 @@
-import gzip
-import pickle
 import string
+import sys
 
 import numpy as np
 import pytest
 import torch
-from gensim.models import FastText, KeyedVectors
-from gensim.models.fasttext import save_facebook_model
+from torch.nn import functional as F
 
 from cite.errors import CiteError
-from cite.features import TEXT_ENCODERS, Corpus, word_vectors
+from cite.features import TEXT_ENCODERS, Corpus, gensim_calls, word_vectors
 
 WORDS = "red green blue man woman dog cat hat shirt left right above one two tall small".split()  # noqa: SIM905
 PHRASES = [f"{first} {second}" for first in WORDS[:8] for second in WORDS[8:]]
@@ -25,11 +23,15 @@ def fitted(**settings):
 
 
 @pytest.fixture
-def vectors():
-    keyed = KeyedVectors(6)
+def vector_file(tmp_path, monkeypatch):
+    """What gensim would read. test_gensim.py tests those calls themselves."""
     entries = ["Dog", *WORDS, "New_York", "Zebra"]
-    keyed.add_vectors(entries, np.random.default_rng(0).normal(size=(len(entries), 6)))
-    return keyed
+    table = np.random.default_rng(0).normal(size=(len(entries), 6))
+    (tmp_path / "vectors").touch()
+    monkeypatch.setitem(sys.modules, "gensim", object())
+    monkeypatch.setattr(gensim_calls, "read", lambda *_: (entries, table))
+    monkeypatch.setattr(gensim_calls, "download", lambda _: tmp_path / "vectors")
+    return tmp_path / "vectors", dict(zip(entries, table, strict=True))
 
 
 def test_stop_words_go_but_spatial_words_stay():
@@ -42,7 +44,7 @@ def test_stop_words_go_but_spatial_words_stay():
 
 
 def test_unknown_words_add_nothing_and_alone_give_zeros():
-    encoder = fitted(vectors="captions", caption_dimensions=8)
+    encoder = fitted(vectors="contexts", caption_dimensions=8)
     known, mixed, unknown, blank = encoder.encode_phrases(["red hat", "red xyzzy hat", "xyzzy", ""])
     torch.testing.assert_close(known, mixed)
     assert known.any() and not unknown.any() and not blank.any()
@@ -50,50 +52,40 @@ def test_unknown_words_add_nothing_and_alone_give_zeros():
     assert encoder.unknown_words("red xyzzy hat") == ["xyzzy"]
 
 
-@pytest.mark.parametrize("form", ["text", "binary", "glove", "gzip"])
-def test_word2vec_files(vectors, tmp_path, form):
-    path = tmp_path / "vectors"
-    vectors.save_word2vec_format(
-        str(path), binary=form in ("binary", "gzip"), write_header=form != "glove"
-    )
-    if form == "gzip":
-        path = tmp_path / "vectors.gz"
-        path.write_bytes(gzip.compress((tmp_path / "vectors").read_bytes()))
+def test_words_in_like_contexts_get_like_but_distinct_vectors():
+    sentences = [f"a {colour} hat" for colour in ("red", "blue")]
+    sentences += [f"the {pet} runs fast" for pet in ("dog", "cat")]
+    words, vectors = word_vectors.count_contexts(sentences * 5, 300, 0)
+    red, blue, dog = F.normalize(vectors)[[words.index(word) for word in ("red", "blue", "dog")]]
+    assert red @ dog + 0.05 < red @ blue < 0.99
+    assert torch.equal(word_vectors.count_contexts(sentences * 5, 300, 0)[1], vectors)
+
+
+def test_a_file_gives_single_words_in_lower_case(vector_file):
+    path, vectors = vector_file
     words, table = word_vectors.read_file(path, 1000, [])
     assert sorted(words) == sorted([*WORDS, "zebra"])
-    np.testing.assert_allclose(table[words.index("dog")], vectors["dog"], atol=1e-5)
-    assert len(word_vectors.read_file(path, 5, [])[0]) == 5
+    np.testing.assert_array_equal(table[words.index("dog")], vectors["dog"])
 
 
-def test_fasttext_spells_training_words(tmp_path):
-    model = FastText([WORDS], vector_size=6, min_count=1, bucket=100)
-    save_facebook_model(model, str(tmp_path / "model.bin"))
-    words, table = word_vectors.read_file(tmp_path / "model.bin", 1000, ["shirts"])
-    np.testing.assert_allclose(table[words.index("shirts")], model.wv["shirts"], atol=1e-6)
-
-
-def test_a_gensim_name_is_downloaded_and_not_needed_afterwards(vectors, tmp_path, monkeypatch):
-    path = tmp_path / "download"
-    vectors.save_word2vec_format(str(path), binary=True)
-    monkeypatch.setattr(
-        "gensim.downloader.load", lambda name, return_path: return_path and str(path)
-    )
+def test_a_fitted_encoder_needs_neither_gensim_nor_its_download(vector_file, monkeypatch):
     encoder = fitted(vectors="word2vec-google-news-300")
-    path.unlink()
+    vector_file[0].unlink()
+    monkeypatch.setitem(sys.modules, "gensim", None)
     assert encoder.encode_phrases(["zebra"]).any() and encoder.identity()
     assert not any("word vectors" in line for line in encoder.departures())
 
 
-def test_pickles_and_other_files_are_refused(tmp_path):
-    (tmp_path / "model.kv").write_bytes(pickle.dumps({}))
-    (tmp_path / "notes.txt").write_text("these are not vectors\nat all\n")
-    for name, message in {
-        "model.kv": "pickle",
-        "notes.txt": "not a word2vec",
-        "absent.vec": "no such file",
-    }.items():
-        with pytest.raises(CiteError, match=message):
-            fitted(vectors=str(tmp_path / name))
+@pytest.mark.parametrize("vectors", ["captions", "word2vec-google-news-300", __file__])
+def test_a_setting_that_needs_gensim_says_how_to_install_it(vectors, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gensim", None)
+    with pytest.raises(CiteError, match=r'pip install ".\[gensim\]"'):
+        fitted(vectors=vectors)
+
+
+def test_a_missing_vector_file_is_named():
+    with pytest.raises(CiteError, match="no such file"):
+        fitted(vectors="absent.vec")
 
 
 def test_a_hub_encoder_spells_new_words(tmp_path):

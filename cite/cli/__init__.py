@@ -2,8 +2,14 @@
 
 import atexit
 import gc
+import sys
 
 # Importing torch and transformers makes millions of lasting objects. Scanning them again and
 # again, and once more on the way out, would take a third of a short command's time.
 gc.set_threshold(200_000)
-atexit.register(gc.freeze)
+
+
+@atexit.register
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # which would report its uncollected objects as leaks
+        gc.freeze()

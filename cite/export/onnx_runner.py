@@ -4,6 +4,7 @@ It needs neither CITE nor torch: pip install onnxruntime tokenizers pillow
 """
 
 import json
+import os
 import sys
 import unicodedata
 from collections.abc import Sequence
@@ -11,13 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnxruntime import InferenceSession
 from PIL import Image, ImageOps
 from tokenizers import Tokenizer
 
 
 class OnnxGrounder:
     def __init__(self, folder: str | Path = Path(__file__).parent) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read when it is imported
+        from onnxruntime import InferenceSession, set_default_logger_severity
+
+        set_default_logger_severity(3)  # errors; it warns of each constant that it cannot fold
         folder = Path(folder)
         self.settings = settings = json.loads((folder / "onnx.json").read_bytes())
         self.replaced = {int(code): to for code, to in settings["replaced_characters"].items()}

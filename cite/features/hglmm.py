@@ -31,16 +31,17 @@ HUB_WORDS = 8_000  # common words that join the training words to fit ICA and th
 WORDS_PER_DIMENSION = 2  # with fewer, whitening magnifies noise
 WORDS_PER_COMPONENT = 8
 PHRASES_AT_ONCE = 128
+FROM_CAPTIONS = {"contexts": word_vectors.count_contexts, "captions": word_vectors.train_word2vec}
 
 
 @TEXT_ENCODERS.register("hglmm")
 class Hglmm(TextEncoder):
-    # "hub" for `model`; "captions" to train word2vec; or a file or a gensim name.
+    # "hub" for `model`, or one of FROM_CAPTIONS. With gensim, also a file or a download's name.
     vectors: str = "hub"
     model: str = "sentence-transformers/all-MiniLM-L6-v2"
     revision: str | None = None
-    max_vocabulary: PositiveInt = 500_000
-    caption_dimensions: PositiveInt = 300
+    max_vocabulary: PositiveInt = 500_000  # entries read from a file
+    caption_dimensions: PositiveInt = 300  # of vectors learned from the captions
     components: int = Field(default=30, ge=1, le=256)
     rounds: int = Field(default=10, ge=0)
     dimensions: PositiveInt = 6000
@@ -74,7 +75,7 @@ class Hglmm(TextEncoder):
 
     def identity(self) -> dict[str, Any]:
         # Once fitted, the state holds the vectors, and their file is no longer needed.
-        if self._state or self.vectors in ("hub", "captions"):
+        if self._state or self.vectors in ("hub", *FROM_CAPTIONS):
             return super().identity()
         path = word_vectors.locate(self.vectors)
         return super().identity() | {"vectors": digest_of_given_file(path, "text.vectors")}
@@ -130,9 +131,8 @@ class Hglmm(TextEncoder):
         return found + [f"phrases have {dimensions} values, not 6000"] * (dimensions != 6000)
 
     def _vocabulary(self, corpus: Corpus) -> word_vectors.Vocabulary:
-        if self.vectors == "captions":
-            sentences = corpus.sentences
-            return word_vectors.train_on_sentences(sentences, self.caption_dimensions, self.seed)
+        if learn := FROM_CAPTIONS.get(self.vectors):
+            return learn(corpus.sentences, self.caption_dimensions, self.seed)
         seen = list(dict.fromkeys(word for phrase in corpus.phrases for word in phrase.split()))
         if self.vectors != "hub":
             path = word_vectors.locate(self.vectors)

@@ -1,38 +1,54 @@
-"""Word vectors: from a file or gensim's downloads, from the captions, or from a hub encoder."""
+"""Word vectors: from a hub encoder, from the training captions, or from a file."""
 
-import struct
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cite.errors import CiteError, reason
+from cite.errors import CiteError, import_extra, reason
+from cite.features import gensim_calls
 from cite.features.hub import load_pretrained
 from cite.words import normalise, split_words
 
-FASTTEXT_MAGIC = struct.pack("<i", 793712314)
-PICKLE_MAGIC = b"\x80"
+WINDOW = 5  # words on each side that count as a word's context
+CONTEXT_POWER = 0.75  # keeps rare contexts from dominating
 
-Vocabulary = tuple[list[str], Tensor]
+type Vocabulary = tuple[list[str], Tensor]
 
 
-def train_on_sentences(sentences: Sequence[str], dimensions: int, seed: int) -> Vocabulary:
-    from gensim.models import Word2Vec
+def count_contexts(sentences: Sequence[str], dimensions: int, seed: int) -> Vocabulary:
+    """An SVD of each word's positive mutual information with its neighbours (Levy and Goldberg)."""
+    from scipy import sparse
+    from sklearn.utils.extmath import randomized_svd
 
-    # One worker, since several do not repeat their result.
-    vectors = Word2Vec(
-        [split_words(sentence) for sentence in sentences],
-        vector_size=dimensions,
-        sg=1,
-        min_count=1,
-        epochs=15,
-        workers=1,
-        seed=seed,
-    ).wv
-    return list(vectors.index_to_key), torch.from_numpy(vectors.vectors)
+    split = [split_words(sentence) for sentence in sentences]
+    words = [word for word, _ in Counter(word for row in split for word in row).most_common()]
+    if not words:
+        return [], torch.empty(0, dimensions)
+    rows = {word: row for row, word in enumerate(words)}
+    ids = np.array([rows[word] for row in split for word in row])
+    sentence_of = np.repeat(np.arange(len(split)), [len(row) for row in split])
+    # A word is its own context too, or "left" and "right" could get one vector.
+    counts = sparse.diags_array(np.bincount(ids).astype(float), format="csr")
+    for gap in range(1, WINDOW + 1):
+        near = sentence_of[:-gap] == sentence_of[gap:]
+        pairs = ids[:-gap][near], ids[gap:][near]
+        found = sparse.coo_array((np.full(near.sum(), 1 / gap), pairs), counts.shape)
+        counts = counts + found + found.T
+    totals, table = counts.sum(1), counts.tocoo()
+    contexts = totals**CONTEXT_POWER / (totals**CONTEXT_POWER).sum()
+    table.data = np.log(table.data / totals[table.row] / contexts[table.col]).clip(0)
+    axes, strengths, _ = randomized_svd(table.tocsr(), dimensions, random_state=seed)
+    return words, torch.from_numpy(axes * np.sqrt(strengths)).float()
+
+
+def train_word2vec(sentences: Sequence[str], dimensions: int, seed: int) -> Vocabulary:
+    _require_gensim("captions")
+    words, vectors = gensim_calls.train(list(map(split_words, sentences)), dimensions, seed)
+    return words, torch.from_numpy(vectors)
 
 
 def locate(source: str) -> Path:
@@ -42,11 +58,9 @@ def locate(source: str) -> Path:
         return path
     if path.name != source or "." in source:
         raise CiteError(f"text.vectors={source}: there is no such file.")
-    from gensim import downloader
-
+    _require_gensim(source)
     try:
-        # Asking for the path also keeps gensim from running the loader that comes with a download.
-        return Path(downloader.load(source, return_path=True))
+        return gensim_calls.download(source)
     except (OSError, ValueError) as error:
         raise CiteError(
             f"text.vectors={source} is no file, and gensim cannot download it: {reason(error)}"
@@ -54,45 +68,23 @@ def locate(source: str) -> Path:
 
 
 def read_file(path: Path, limit: int, wanted: Sequence[str]) -> Vocabulary:
-    """The first `limit` entries of a word2vec, GloVe or fastText file, in lower case.
-
-    A fastText model also builds vectors for the `wanted` words from their letters.
-    """
+    """The single words among the first `limit` entries, in lower case."""
+    _require_gensim(path)
     try:
-        vectors = _load(path, limit)
+        entries, vectors = gensim_calls.read(path, limit, wanted)
     except (OSError, ValueError, EOFError, TypeError, NotImplementedError) as error:
-        raise CiteError(f"{path} is not a word2vec or fastText file: {reason(error)}") from error
-    entries: dict[str, str] = {}
-    for entry in vectors.index_to_key[:limit]:
+        raise CiteError(f"{path} is not a word2vec or fastText file: {reason(error)}.") from error
+    rows: dict[str, int] = {}
+    for row, entry in enumerate(entries):
         # Files list frequent entries first; a lower-case one wins over "Apple".
-        word = normalise(entry or "")
-        if split_words(word) == [word] and (word not in entries or entry == word):
-            entries[word] = entry
-    entries |= {word: word for word in wanted if word not in entries and word in vectors}
-    if not entries:
-        raise CiteError(f"{path} holds no words.")
-    return list(entries), torch.from_numpy(vectors[list(entries.values())])
+        word = normalise(entry)
+        if split_words(word) == [word] and (word not in rows or entry == word):
+            rows[word] = row
+    return list(rows), torch.from_numpy(vectors[list(rows.values())])
 
 
-def _load(path: Path, limit: int) -> Any:
-    from gensim.models import KeyedVectors
-    from gensim.models.fasttext import load_facebook_vectors
-    from gensim.utils import open as open_maybe_compressed
-
-    with open_maybe_compressed(str(path), "rb") as file:
-        first, second = file.readline(1 << 16), file.readline(1 << 16)
-    if first.startswith(FASTTEXT_MAGIC):
-        return load_facebook_vectors(str(path))
-    if first.startswith(PICKLE_MAGIC):
-        raise CiteError(f"{path} is a pickle, which can run code. Use save_word2vec_format.")
-    has_header = len(first.split()) == 2
-    try:
-        binary = has_header and len(np.array(second.split()[1:], float)) != int(first.split()[1])
-    except ValueError:
-        binary = True
-    return KeyedVectors.load_word2vec_format(
-        str(path), binary=binary, no_header=not has_header, limit=limit, unicode_errors="replace"
-    )
+def _require_gensim(source: object) -> None:
+    import_extra("gensim", f"text.vectors={source}, unlike hub and contexts,", "gensim")
 
 
 class HubWords:

@@ -11,7 +11,7 @@ proposals:
   side: 128
   blur: 1.0
 text:
-  vectors: captions
+  vectors: contexts
   caption_dimensions: 32
 model:
   M: 32
