@@ -1,19 +1,6 @@
 """Train a model: python train.py dataset=flickr30k assign=learned"""
 
-import sys
-
-import hydra
-from omegaconf import DictConfig
-
-from cite.cli.config import check_launcher
-from cite.cli.train import run
-
-
-@hydra.main("conf", "train", version_base="1.3")
-def main(config: DictConfig) -> None:
-    run(config)
-
+from cite.cli.scripts import train
 
 if __name__ == "__main__":
-    check_launcher(sys.argv)
-    main()
+    train()

@@ -3,6 +3,8 @@
 grounder = cite.load()
 for hit in grounder.ground("photo.jpg", ["a man", "a red hat"]):
     print(hit.phrase, hit.box, hit.score)
+
+run = cite.train("my_photos")
 """
 
 from importlib import import_module
@@ -11,17 +13,33 @@ from typing import TYPE_CHECKING, Any
 from cite.errors import CiteError
 
 if TYPE_CHECKING:
-    from cite.grounding.grounder import EncodedPhoto, Grounder, Hit, load
+    from cite.grounding.grounder import EncodedPhoto, Grounder, load
+    from cite.grounding.results import Hit, Hits
     from cite.matching.matcher import Matcher
     from cite.matching.search import PhotoIndex
+    from cite.training.api import evaluate, train
+    from cite.training.jobs import Run
 
-__all__ = ["CiteError", "EncodedPhoto", "Grounder", "Hit", "Matcher", "PhotoIndex", "load"]
+__all__ = ["CiteError", "EncodedPhoto", "Grounder", "Hit", "Hits", "load"]
+__all__ += ["Matcher", "PhotoIndex", "Run", "evaluate", "train"]
 
-_HOMES = {"Matcher": "cite.matching.matcher", "PhotoIndex": "cite.matching.search"}
+_HOMES = {
+    "grounding.grounder": ("EncodedPhoto", "Grounder", "load"),
+    "grounding.results": ("Hit", "Hits"),
+    "matching.matcher": ("Matcher",),
+    "matching.search": ("PhotoIndex",),
+    "training.api": ("evaluate", "train"),
+    "training.jobs": ("Run",),
+}
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that `cite --help` does not wait for torch.
-    if name in __all__:
-        return getattr(import_module(_HOMES.get(name, "cite.grounding.grounder")), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"cite.{module}"), name)
     raise AttributeError(f"module 'cite' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

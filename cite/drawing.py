@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
+from PIL.PngImagePlugin import PngInfo
 
-from cite.errors import CiteError, reason
-from cite.images import fit_longer_side
+from cite.errors import CiteError
+from cite.images import FORMATS, PhotoLike, fit_longer_side, read_photo
+from cite.storage import replacing
 
 PALETTE = ("#00e5ff", "#ffd600", "#ff80ab", "#76ff03", "#ff9100", "#b388ff")
 HIT, MISS, TARGET = "#76ff03", "#ff5252", "#ffffff"
 TILE = 320
 LONGEST_LABEL = 60
+LARGEST_PICTURE = 2048
+SIGNATURE = b"Drawn by CITE"  # a comment in the file, by which we know our own pictures
 
 
 class Mark(NamedTuple):
@@ -25,6 +30,7 @@ class Mark(NamedTuple):
 def draw_boxes(photo: Image.Image, marks: Iterable[Mark], side: int | None = None) -> Image.Image:
     """A copy of `photo` with the marks on it, scaled so that its longer side is `side`."""
     picture = fit_longer_side(photo, side) if side else photo.copy()
+    picture.info = {}  # the photo's EXIF may hold its position, and would turn it again
     scale = max(picture.size) / max(photo.size)
     line = max(2, max(picture.size) // 250)
     font = ImageFont.load_default(size=max(13, max(picture.size) // 40))
@@ -48,6 +54,12 @@ def draw_boxes(photo: Image.Image, marks: Iterable[Mark], side: int | None = Non
     return picture
 
 
+def draw_photo(photo: PhotoLike, marks: Iterable[Mark], side: int | None = None) -> Image.Image:
+    """As `draw_boxes`, for a photo that is not read yet. It is never enlarged."""
+    upright = read_photo(photo)
+    return draw_boxes(upright, marks, min(max(upright.size), side or LARGEST_PICTURE))
+
+
 def draw_sheet(photos: Iterable[tuple[Image.Image, list[Mark]]], columns: int = 4) -> Image.Image:
     tiles = [draw_boxes(photo, marks, TILE) for photo, marks in photos]
     pitch = TILE + 6
@@ -63,9 +75,29 @@ def draw_sheet(photos: Iterable[tuple[Image.Image, list[Mark]]], columns: int = 
     return sheet
 
 
+def check_picture_path(path: Path) -> str:
+    """The format that the name asks for. Refuses to replace anything but a picture of ours."""
+    kind = Image.registered_extensions().get(path.suffix.lower())
+    if kind not in Image.SAVE:
+        raise CiteError(f"Cannot write the picture {path}: end its name in .png or .jpg.")
+    if path.exists(follow_symlinks=False) and not _is_ours(path):
+        raise CiteError(
+            f"A picture at {path} would write over a file that CITE did not draw. "
+            "Choose another name, or delete that file."
+        )
+    return str(kind)
+
+
+def _is_ours(path: Path) -> bool:
+    unreadable = suppress(OSError, ValueError, Image.DecompressionBombError)
+    with unreadable, Image.open(path, formats=FORMATS) as image:
+        return SIGNATURE.decode() in str([image.info.get(key) for key in ("comment", "xmp")])
+    return False
+
+
 def save_picture(picture: Image.Image, path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        picture.save(path)
-    except (OSError, ValueError) as error:
-        raise CiteError(f"Cannot write the picture {path}: {reason(error)}.") from error
+    kind, text = check_picture_path(path), PngInfo()
+    text.add_text("comment", SIGNATURE)
+    signed = {"PNG": {"pnginfo": text}, "JPEG": {"comment": SIGNATURE}, "WEBP": {"xmp": SIGNATURE}}
+    with replacing(path) as partial:
+        picture.save(partial, kind, **signed.get(kind, {}))

@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from os import PathLike
+from pathlib import Path
 
 import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageCms
 
 from cite.boxes import Size
-from cite.errors import PhotoError, reason
+from cite.errors import CiteError, PhotoError, reason
 
 PhotoLike = str | PathLike[str] | Image.Image | np.ndarray
 
@@ -70,6 +71,14 @@ def photo_files(folder: str | PathLike[str]) -> Iterator[os.DirEntry[str]]:
                     yield from photo_files(entry.path)
             elif entry.name.lower().endswith(SUFFIXES) and entry.is_file():
                 yield entry
+
+
+def require_photos_in(folder: Path) -> None:
+    """It looks no further than the first."""
+    if not folder.is_dir():
+        raise CiteError(f"{folder} is not a folder.")
+    if next(photo_files(folder), None) is None:
+        raise CiteError(f"{folder} holds no photos.")
 
 
 def fit_longer_side(photo: Image.Image, side: int, minimum: int = 1) -> Image.Image:

@@ -1,14 +1,11 @@
 """Share work among the processes of one run. In a single process, all of this is plain."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import distributed
 
 from cite.errors import CiteError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def count() -> int:
@@ -23,12 +20,12 @@ def is_main() -> bool:
     return own() == 0
 
 
-def share(items: Sequence[Item]) -> Sequence[Item]:
+def share[Item](items: Sequence[Item]) -> Sequence[Item]:
     """This rank's items. Each item goes to exactly one rank."""
     return items[own() :: count()]
 
 
-def gather(value: Result) -> list[Result]:
+def gather[Result](value: Result) -> list[Result]:
     """Every rank's value, once all have got here."""
     if count() == 1:
         return [value]
@@ -37,7 +34,7 @@ def gather(value: Result) -> list[Result]:
     return values
 
 
-def on_main(work: Callable[[], Result]) -> Result:
+def on_main[Result](work: Callable[[], Result]) -> Result:
     """Do something once. Every rank gets its result, or its error."""
     if count() == 1:
         return work()
@@ -53,7 +50,9 @@ def on_main(work: Callable[[], Result]) -> Result:
     return outcome
 
 
-def map_shared(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+def map_shared[Item, Result](
+    work: Callable[[Item], Result], items: Sequence[Item]
+) -> Iterator[Result]:
     """`map`, with each item done on one rank, and all results in order on every rank."""
     for start in range(0, len(items), count()):
         for results in gather([work(item) for item in share(items[start : start + count()])]):

@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from operator import length_hint
-from typing import Literal, TypeVar
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,8 +21,13 @@ EncoderPrecision = Literal["auto", "float32", "bfloat16", "int8"]
 
 MAX_WORKERS = 16
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+
+class Runtime(NamedTuple):
+    """Where encoders run."""
+
+    device: torch.device = torch.device("cpu")
+    # The folder for the compiled graph that some settings describe. Without it, none is kept.
+    graph_folder: Callable[[dict[str, Any]], Path] | None = None
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -40,15 +46,12 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware has bfloat16 instructions; emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    wide = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return wide and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def has_int8(device: torch.device) -> bool:
-    return (
-        device.type == "cpu"
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    )
+    return device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def choose_precision(wanted: Precision, device: torch.device) -> Literal["32-true", "bf16-mixed"]:
@@ -57,11 +60,16 @@ def choose_precision(wanted: Precision, device: torch.device) -> Literal["32-tru
     return wanted
 
 
-def choose_encoder_precision(wanted: EncoderPrecision, device: torch.device) -> EncoderPrecision:
-    if wanted == "auto":
-        return "bfloat16" if has_bfloat16(device) else "int8" if has_int8(device) else "float32"
-    # A model saved with int8 must still answer on other hardware.
-    return "float32" if wanted == "int8" and not has_int8(device) else wanted
+def choose_encoder_precision(
+    wanted: EncoderPrecision, device: torch.device, quantises: bool = True
+) -> EncoderPrecision:
+    """The fastest for `auto`. A model saved with one that this hardware lacks must still answer."""
+    offered: dict[EncoderPrecision, bool] = {
+        "int8": quantises and has_int8(device),
+        "bfloat16": has_bfloat16(device),
+    }
+    usable = (name for name, has in offered.items() if has and wanted in ("auto", name))
+    return next(usable, "float32")
 
 
 def autocast(precision: Precision, device: torch.device) -> torch.autocast:
@@ -69,7 +77,7 @@ def autocast(precision: Precision, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
 
 
-def progress(
+def progress[Item](
     items: Iterable[Item], label: str, unit: str, total: int | None = None
 ) -> Iterable[Item]:
     """A bar on standard error once the work proves long. A log file gets a line now and then."""
@@ -87,7 +95,9 @@ def progress(
     )
 
 
-def map_on_cores(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def map_on_cores[Item, Result](
+    work: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Result]:
     """`map`, in order, with an item a core: much of a photo's work cannot use several."""
     cores = torch.get_num_threads()
     workers = min(cores, MAX_WORKERS, length_hint(items, cores))

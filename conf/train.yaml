@@ -1,6 +1,9 @@
 # Later entries win: a data set picks a recipe, and a recipe picks the groups above it.
+# Entries named base_*, and options with no file, hold the defaults of a class in cite/.
 defaults:
+  - base_train
   - common
+  - features: encoders
   - proposals: edge_boxes
   - regions: vgg16
   - text: hglmm

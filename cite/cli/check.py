@@ -4,15 +4,16 @@ import json
 import logging
 from argparse import Namespace
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
-from cite.cli.config import compose, import_plugins
-from cite.cli.experiment import experiment_from
+from cite.drawing import check_picture_path
 from cite.errors import CiteError
-from cite.features import Encoders
 from cite.pipeline.index import open_index
 from cite.reports.check import FAULTS, check_dataset, estimate_cache
 from cite.storage import digest
+from cite.training.config import compose, name_or_root
+from cite.training.experiment import experiment_from
 
 log = logging.getLogger(__name__)
 
@@ -20,22 +21,36 @@ SHOWN = 5
 
 
 def run(options: Namespace) -> None:
-    values = compose([f"dataset={options.dataset}", *options.overrides])
-    values["dataset"]["root"] = options.root  # not through Hydra, whose grammar a path may break
-    import_plugins(values["plugins"])
-    experiment = experiment_from(values)
+    if options.out:
+        check_picture_path(options.out)
+    named, overrides = _split(options.words)
+    experiment = experiment_from(compose("train", overrides, {"dataset": named}))
     dataset, cache = experiment.dataset, experiment.cache
     index = open_index(dataset, cache)
-    name = f"{dataset.name}-{digest(options.root.absolute())[:8]}.png"
-    report = check_dataset(dataset, index, options.out or cache.group("sheets", {}) / name)
-    report["cache"] = None
-    if experiment.encoders and index.splits and not options.no_estimate:
+    name = f"{dataset.name}-{digest(dataset.root.absolute())[:8]}.png"
+    sheet = options.out or cache.group("sheets", {}) / name
+    if not options.out:
+        sheet.unlink(missing_ok=True)
+    report = check_dataset(dataset, index, sheet) | {"cache": None}
+    if dataset.has_photos and index.splits and not options.no_estimate:
         try:
-            encoders = Encoders.build(experiment.encoders, experiment.device)
-            report["cache"] = estimate_cache(dataset, index, encoders, experiment.storage)
+            report["cache"] = estimate_cache(dataset, index, experiment.source, experiment.storage)
         except CiteError as error:
             log.warning(f"No cache estimate: {error}")
     print(json.dumps(report, indent=2) if options.json else describe(report))
+
+
+def _split(words: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """[DATASET] ROOT, which Hydra's grammar could break, and the overrides."""
+    overrides = [word for word in words if "=" in word and not Path(word).exists()]
+    match [word for word in words if word not in overrides]:
+        case [name, root]:
+            return {"name": name, "root": root}, overrides
+        case [word]:
+            return name_or_root(word), overrides
+        case []:
+            return {}, overrides
+    raise CiteError("Give one folder, as in: cite check [DATASET] ROOT [KEY=VALUE ...]")
 
 
 def describe(report: dict[str, Any]) -> str:

@@ -6,11 +6,9 @@ import signal
 import tempfile
 from argparse import Namespace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
-from cite.cli.pictures import drawn, hit_marks
-from cite.errors import CiteError, missing_extra
+from cite.errors import CiteError, import_extra
 from cite.grounding.grounder import Grounder, check_text, load
 from cite.matching.tagger import Tagger
 
@@ -39,12 +37,13 @@ def build_page(grounder: Grounder) -> Any:
         rows = [
             [
                 hit.phrase,
-                f"{hit.score:.2f}" + " (absent?)" * (not hit.present),
+                f"{hit.score:.2f}",
+                f"{hit.presence:.2f}" + " (absent?)" * (not hit.present),
                 ", ".join(f"{value:.0f}" for value in hit.box),
             ]
             for hit in hits
         ]
-        return drawn(Path(photo), hit_marks(hits)), rows
+        return hits.draw(), rows
 
     with gradio.Blocks(title="CITE", analytics_enabled=False) as page:
         gradio.Markdown("# CITE\nDrop a photo, and say what to find in it.")
@@ -62,7 +61,10 @@ def build_page(grounder: Grounder) -> Any:
             with gradio.Column(scale=3):
                 picture = gradio.Image(label="Boxes", format="jpeg", buttons=["download"])
                 table = gradio.Dataframe(
-                    headers=["Phrase", "Score", "Box"], datatype="str", interactive=False, wrap=True
+                    headers=["Phrase", "Score", "Presence", "Box"],
+                    datatype="str",
+                    interactive=False,
+                    wrap=True,
                 )
         gradio.on([button.click, caption.submit], find, [photo, phrases, caption], [picture, table])
     return page
@@ -73,12 +75,9 @@ def run(options: Namespace) -> None:
         signal.signal(getattr(signal, name), signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="cite-demo-") as uploads:
         os.environ.update(GRADIO_ANALYTICS_ENABLED="False", GRADIO_TEMP_DIR=uploads)
-        try:
-            import gradio
-        except ImportError as error:
-            raise missing_extra("cite demo", "demo") from error
+        gradio = import_extra("gradio", "cite demo", "demo")
         grounder = load(options.checkpoint, options.device)
-        grounder.encoders.prepare()
+        grounder.model.source.prepare()
         page = build_page(grounder)
         try:
             _, address, _ = page.launch(

@@ -6,54 +6,45 @@ from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 
-from cite.cli.pictures import check_out, drawn, hit_marks
-from cite.drawing import save_picture
+from cite.drawing import check_picture_path
 from cite.errors import CiteError, PhotoError
-from cite.grounding.grounder import EncodedPhoto, Hit, check_request, load
+from cite.grounding.grounder import check_question, load
+from cite.grounding.results import Hit
 from cite.images import photo_files, photo_size
-from cite.runtime import map_on_cores, progress
+from cite.runtime import progress
 from cite.words import locate_phrases, split_words
 
 log = logging.getLogger(__name__)
 
 
 def run(options: Namespace) -> None:
-    check_request(options.phrases, options.caption, options.top)
+    question = check_question(options.phrases, options.caption, options.top)
     many = options.image.is_dir()
     photos = _photos_in(options.image) if many else [options.image]
     if not many:
         photo_size(options.image)  # a wrong name should not wait for the model
-    check_out(options.out, options.image)
-    grounder = load(options.checkpoint, options.device)
+    pictures = _pictures(options.out, options.image, photos) if options.out else {}
+    grounder = load(options.checkpoint, options.device, options.precision)
     if options.caption:
         _warn_about_caption(options.phrases, options.caption, grounder.model.network.reads_captions)
-    grounder.encoders.prepare()
-
-    def encode(path: Path) -> EncodedPhoto | None:
-        try:
-            return grounder.encode(path)
-        except PhotoError as error:
-            if not many:
-                raise
-            log.warning(f"Skipped: {error}")
-            return None
 
     rows, unreadable = [], 0
-    encoded = map_on_cores(encode, photos)
-    for path, photo in zip(
-        photos, progress(encoded, "Grounding", "photo", len(photos)), strict=True
+    outcomes = grounder.stream(photos, [question] * len(photos), options.top)
+    for hits, path in zip(
+        progress(outcomes, "Grounding", "photo", len(photos)), photos, strict=True
     ):
-        if photo is None:
+        if isinstance(hits, PhotoError):
+            if not many:
+                raise hits
+            log.warning(f"Skipped: {hits}")
             unreadable += 1
             continue
-        hits = grounder.ground(photo, options.phrases, options.caption, options.top)
         if options.json:
             rows += [({"image": str(path)} if many else {}) | asdict(hit) for hit in hits]
         else:
             print("\n".join(f"{path}: " * many + _line(hit) for hit in hits))
-        if options.out:
-            name = f"{path.relative_to(options.image)}.png" if many else ""
-            save_picture(drawn(path, hit_marks(hits)), options.out / name)
+        if pictures:
+            hits.save(pictures[path])
     if options.json:
         print(json.dumps(rows, indent=2))
     if unreadable:
@@ -67,6 +58,17 @@ def _photos_in(folder: Path) -> list[Path]:
     return photos
 
 
+def _pictures(out: Path, image: Path, photos: list[Path]) -> dict[Path, Path]:
+    """Where each photo's picture goes."""
+    if out.resolve().is_relative_to(image.resolve()):
+        raise CiteError(f"--out {out} would write over or among the photos. Choose another place.")
+    many = image.is_dir()
+    paths = {path: out / f"{path.relative_to(image)}.png" if many else out for path in photos}
+    for path in paths.values():
+        check_picture_path(path)
+    return paths
+
+
 def _warn_about_caption(phrases: list[str], caption: str, reads_captions: bool) -> None:
     if not reads_captions:
         log.warning("This model does not use captions; each phrase is answered alone.")
@@ -78,4 +80,5 @@ def _warn_about_caption(phrases: list[str], caption: str, reads_captions: bool) 
 
 def _line(hit: Hit) -> str:
     box = ", ".join(f"{value:.0f}" for value in hit.box)
-    return f"{hit.phrase}: [{box}] score {hit.score:.2f}" + " (probably absent)" * (not hit.present)
+    line = f"{hit.phrase}: [{box}] score {hit.score:.2f}, presence {hit.presence:.2f}"
+    return line + " (probably absent)" * (not hit.present)

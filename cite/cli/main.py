@@ -7,8 +7,9 @@ from pathlib import Path
 
 from cite.cli.console import command
 
-CHECKPOINT = "a model folder or hub id (default: the bundled model)"
+CHECKPOINT = "a model folder or hub id, also of a bare detector (default: the bundled model)"
 DEVICES = "auto, cpu, cuda or cuda:N"
+PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 METHODS = "default, global, gclip, gclip-enclosing, gclip-triplets, comclip-softmax, comclip-sum"
 
 
@@ -29,12 +30,13 @@ def build_parser() -> argparse.ArgumentParser:
     ground.add_argument("--checkpoint", metavar="DIR", help=CHECKPOINT)
     ground.add_argument("--caption", metavar="TEXT", help="the sentence that the phrases come from")
     ground.add_argument(
-        "--top", type=int, default=1, metavar="N", help="boxes a phrase (default: 1)"
+        "--top", type=int, default=1, metavar="N", help="boxes for each phrase (default: 1)"
     )
     ground.add_argument(
         "--out", type=Path, metavar="PICTURE", help="draw the boxes; for a folder, into a folder"
     )
     ground.add_argument("--device", default="auto", help=DEVICES)
+    ground.add_argument("--precision", choices=PRECISIONS, help="(default: the model's own)")
 
     match = add("match", "score how well a photo and a caption agree")
     match.add_argument("image", type=Path, metavar="IMAGE")
@@ -74,12 +76,13 @@ def build_parser() -> argparse.ArgumentParser:
         _add_matcher_options(subparser)
 
     check = add("check", "count a data set and find its faults, before any long work")
+    check.usage = "%(prog)s [DATASET] ROOT [KEY=VALUE ...] [options]"
     check.add_argument(
-        "dataset", metavar="DATASET", help="flickr30k, referit, visual_genome, coco, table or hdf5"
-    )
-    check.add_argument("root", type=Path, metavar="ROOT")
-    check.add_argument(
-        "overrides", nargs="*", metavar="KEY=VALUE", help="settings, as for train.py"
+        "words",
+        nargs="+",
+        metavar="ROOT",
+        help="the folder; before it, its format if that is not recognised, such as coco or table; "
+        "after it, settings as for train.py",
     )
     check.add_argument(
         "--out",
@@ -130,7 +133,7 @@ def _add_matcher_options(parser: argparse.ArgumentParser) -> None:
     models.add_argument("--llm-url", metavar="URL", help="its OpenAI-compatible endpoint")
     models.add_argument("--llm-timeout", type=float, metavar="SECONDS", help="(default: 60)")
     models.add_argument("--device", help=DEVICES)
-    models.add_argument("--precision", choices=("auto", "float32", "bfloat16", "int8"))
+    models.add_argument("--precision", choices=PRECISIONS)
     models.add_argument("--cache-dir", type=Path, metavar="DIR")
 
 
@@ -138,7 +141,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = build_parser()
     options, rest = parser.parse_known_args(arguments)
     # argparse stops filling a list at the first option, as in `ground a.jpg cat --json dog`.
-    listed = {"ground": "phrases", "check": "overrides", "cache": "keys"}.get(options.command)
+    listed = {"ground": "phrases", "check": "words", "cache": "keys"}.get(options.command)
     if any(word.startswith("-") or not listed for word in rest):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if listed:

@@ -4,8 +4,7 @@ import json
 from argparse import Namespace
 from dataclasses import asdict
 
-from cite.cli.pictures import check_out, drawn
-from cite.drawing import PALETTE, Mark, save_picture
+from cite.drawing import PALETTE, Mark, check_picture_path, draw_photo, save_picture
 from cite.images import photo_size
 from cite.matching.matcher import Matcher, find_method, make_query
 
@@ -20,7 +19,8 @@ def run(options: Namespace) -> None:
     make_query(options.caption, options.triplet)
     method = find_method(options.method)
     photo_size(options.image)
-    check_out(options.out, options.image)
+    if options.out:
+        check_picture_path(options.out)
     match = matcher_from(options).match(options.image, options.caption, method, options.triplet)
     if options.out:
         marks = [
@@ -28,7 +28,7 @@ def run(options: Namespace) -> None:
             for number, part in enumerate(match.entities)
             if part.box
         ]
-        save_picture(drawn(options.image, marks), options.out)
+        save_picture(draw_photo(options.image, marks), options.out)
     if options.json:
         print(json.dumps({"method": options.method} | asdict(match), indent=2))
         return

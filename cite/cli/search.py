@@ -5,8 +5,9 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from cite.cli.match import matcher_from
+from cite.images import require_photos_in
 from cite.matching.matcher import find_method, make_query
-from cite.matching.search import PhotoIndex, check_counts, scan
+from cite.matching.search import PhotoIndex, check_counts
 
 
 def run(options: Namespace) -> None:
@@ -14,7 +15,7 @@ def run(options: Namespace) -> None:
     make_query(options.caption, options.triplet)
     method = find_method(options.method)
     check_counts(options.top, options.rerank)
-    scan(options.folder)
+    require_photos_in(options.folder)
     index = PhotoIndex(options.folder, matcher_from(options))
     results = index.search(
         options.caption, options.top, options.rerank, method, options.triplet, refresh=False

@@ -22,10 +22,10 @@ def describe(metrics: dict[str, Any], folder: Path) -> str:
     shares["Oracle recall of the proposals"] = metrics["oracle_recall"]
     shares["Any-box accuracy (not comparable)"] = metrics["any_box_accuracy"]
     if absence := metrics["absence"]:
-        shares[f"Present phrases scoring {absence['threshold']:.2f} or more"] = absence[
+        shares[f"Present phrases accepted, at {absence['threshold']:.2f}"] = absence[
             "present_accepted"
         ]
-        shares["Absent phrases scoring less"] = absence["absent_rejected"]
+        shares["Absent phrases rejected"] = absence["absent_rejected"]
     shares |= {BASELINES[name]: value for name, value in metrics["baselines"].items()}
     lines += [f"{label:<40}{value:>7.1%}" for label, value in shares.items()]
 
@@ -50,6 +50,10 @@ def describe(metrics: dict[str, Any], folder: Path) -> str:
         f"Accuracy on {metrics['split']}: {metrics['accuracy']:.2%} (95% interval {low:.1%} to "
         f"{high:.1%}; {metrics['phrases']:,} phrases in {metrics['images']:,} photos)",
     ]
+    for name, part in metrics.get("by_dataset", {}).items():
+        lines.append(
+            f"  {name}, on {part['split']}: {part['accuracy']:.2%} ({part['phrases']:,} phrases)"
+        )
     if "accuracy_with_caption" in metrics:
         lines.append(f"With the caption: {metrics['accuracy_with_caption']:.2%}")
     outputs = {"Model": MODEL, "Metrics": METRICS, "Picture of its boxes": EXAMPLES}

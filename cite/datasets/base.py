@@ -1,17 +1,20 @@
 """The sample record, and what a reader must provide."""
 
+import logging
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from pydantic import Field, PositiveInt, PrivateAttr, field_validator
 
 from cite.boxes import Box, Size, enclose
 from cite.errors import CiteError
-from cite.registry import Component, Registry
+from cite.registry import Component, Registry, load_installed_plugins
+
+log = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
 
@@ -37,6 +40,11 @@ class Sample(NamedTuple):
     file: str  # relative to one of the data set's photo folders
     size: Size | None  # the size that the boxes refer to, if the annotations give it
     phrases: Sequence[Phrase]
+    exhaustive: bool = False  # whether the labels list all its objects, as COCO's categories do
+    # Regions such as crowds, each with its phrase. Where instances are counted, they count
+    # neither way.
+    ignored: Sequence[tuple[str, Box]] = ()
+    origin: str = ""  # in a mixture, the name of its data set
 
 
 class Dataset(Component):
@@ -44,14 +52,16 @@ class Dataset(Component):
     images: Path | None = None  # the photos' folder, if it is not where the layout puts it
     skip_missing: bool = False
     skip_unreadable: bool = False
-    train_photos: PositiveInt | None = None
-    train_fraction: float = Field(default=1.0, gt=0, le=1)
-    seed: int = Field(default=0, ge=0)
+    train_photos: PositiveInt | None = None  # train on a seeded sample of this many photos
+    train_fraction: float = Field(default=1.0, gt=0, le=1)  # or on this share of them
+    seed: int = Field(default=0, ge=0)  # for that sample, and a split that the files do not give
 
     photo_folders: ClassVar[tuple[str, ...]] = ("",)
     # Photos that are broken in the archive that everybody has; a run gets past them.
     known_unreadable: ClassVar[frozenset[str]] = frozenset()
     published: ClassVar[Published] = {}
+    has_photos: ClassVar[bool] = True  # if not, `feature_reader` gives finished features
+    splits_with_answers: ClassVar[tuple[str, ...]] = ()  # whose stored boxes include the targets
 
     _notes: Counter[str] = PrivateAttr(default_factory=Counter)
 
@@ -67,6 +77,27 @@ class Dataset(Component):
     @abstractmethod
     def read(self) -> Iterator[tuple[str, Sample]]:
         """Yield (split, sample), once for each photo of each split."""
+
+    @classmethod
+    def recognises(cls, root: Path) -> bool:
+        """Whether a folder is in this format. It may look at names and a file's start, no more."""
+        return False
+
+    def feature_reader(self, split: str) -> Any:
+        """A `cite.features.source.FeatureReader`, for a data set without photos."""
+        raise NotImplementedError
+
+    def members(self) -> dict[str, Member]:
+        """The data sets that the samples come from, by their `origin`."""
+        return {"": Member(self, 1.0)}
+
+    def owner(self, sample: Sample) -> Dataset:
+        return self.members()[sample.origin].dataset
+
+    @property
+    def label(self) -> str:
+        """For messages."""
+        return str(self.root)
 
     def published_counts(self) -> Published:
         return self.published
@@ -111,4 +142,29 @@ class Dataset(Component):
         return CiteError(f"{self.root} {problem}. Set dataset.root to a folder with {layout}.")
 
 
+class Member(NamedTuple):
+    dataset: Dataset
+    weight: float  # how often an epoch has each of its train photos
+
+
 DATASETS: Registry[Dataset] = Registry("dataset")
+
+
+def recognise(root: Path, setting: str = "dataset") -> str:
+    """The name of the one format that a folder is in."""
+    load_installed_plugins()
+    root = root.expanduser()
+    if not root.exists():
+        raise CiteError(f"{root} does not exist. Give the folder of a data set.")
+    names = [name for name, kind in DATASETS.classes.items() if kind.recognises(root)]
+    if len(names) > 1:
+        choices = " or ".join(f"{setting}={name}" for name in names)
+        raise CiteError(f"{root} could be read in several formats. Choose with {choices}.")
+    if not names:
+        raise CiteError(
+            f"{root} is in no format that CITE recognises. Photos need labels beside them, such "
+            "as a CSV with the columns image,phrase,x0,y0,x1,y1, or COCO's JSON files. If the "
+            f"labels are there, name their format, as in {setting}=coco, to learn what is missing."
+        )
+    log.info(f"{root} is in the format {names[0]}")
+    return names[0]

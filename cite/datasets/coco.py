@@ -1,10 +1,12 @@
 """COCO-format files: MDETR-style grounding files, and plain COCO with category names as phrases."""
 
 import io
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,8 @@ from cite.words import split_words
 
 LAYOUT = "annotations/instances_train*.json, or name the files with dataset.train, val and test"
 NOT_BOXES = ("captions", "person_keypoints", "image_info", "panoptic", "stuff")
+FIRST_KEY = re.compile(rb'"(images|annotations|categories|licenses|info)"\s*:')
+HEADER_BYTES = 1 << 13
 
 
 @DATASETS.register("coco")
@@ -29,16 +33,16 @@ class Coco(Dataset):
     merge: bool | None = None  # by default, a caption's phrases are merged and categories are not
     val_fraction: float = Field(default=0.1, gt=0, lt=1)  # of train, if there is no val file
 
+    @classmethod
+    def recognises(cls, root: Path) -> bool:
+        return any(map(_starts_as_coco, chain(*_files_by_split(root).values())))
+
     @cached_property
     def files(self) -> dict[str, Path]:
         named = {split: self.root / path for split in SPLITS if (path := getattr(self, split))}
         if named:
             return named
-        found = defaultdict(list)
-        for path in sorted([*self.root.glob("*.json"), *self.root.glob("*/*.json")]):
-            splits = _splits_named_in(str(path.relative_to(self.root)))
-            if len(splits) == 1 and not path.name.startswith((".", *NOT_BOXES)):
-                found[splits.pop()].append(path)
+        found = _files_by_split(self.root)
         for split, paths in found.items():
             if len(paths) > 1:
                 raise CiteError(
@@ -103,7 +107,8 @@ class Coco(Dataset):
                         (f"{f}/{name}" for f in own_folders if (base / f / name).exists()), name
                     )
                     size = int(float(image["width"])), int(float(image["height"]))
-                    samples[name] = Sample(name.rpartition(".")[0] or name, file, size, [])
+                    photo = name.rpartition(".")[0] or name
+                    samples[name] = Sample(photo, file, size, [], "caption" not in image)
                 annotations = coco.imgToAnns[image["id"]]
                 grounded = "caption" in image
                 phrases = (
@@ -111,8 +116,14 @@ class Coco(Dataset):
                     if grounded
                     else self._objects(coco.cats, annotations)
                 )
+                crowds = [
+                    (_category_name(coco.cats[entry["category_id"]]), from_xywh(entry["bbox"]))
+                    for entry in annotations
+                    if entry.get("iscrowd") and not grounded
+                ]
                 samples[name] = samples[name]._replace(
-                    phrases=[*samples[name].phrases, *self.with_text(phrases)]
+                    phrases=[*samples[name].phrases, *self.with_text(phrases)],
+                    ignored=[*samples[name].ignored, *crowds],
                 )
         return list(samples.values())
 
@@ -137,11 +148,28 @@ class Coco(Dataset):
             boxes[annotation["category_id"]].append(from_xywh(annotation["bbox"]))
         phrases = []
         for category, found in sorted(boxes.items()):
-            name, group = categories[category]["name"], categories[category].get("supercategory")
-            phrases.append(
-                Phrase(name.replace("_", " "), found, [group or name], "", bool(self.merge))
-            )
+            entry = categories[category]
+            group = entry.get("supercategory") or entry["name"]
+            phrases.append(Phrase(_category_name(entry), found, [group], "", bool(self.merge)))
         return phrases
+
+
+def _category_name(entry: dict[str, Any]) -> str:
+    return entry["name"].replace("_", " ")
+
+
+def _files_by_split(root: Path) -> dict[str, list[Path]]:
+    found = defaultdict(list)
+    for path in sorted([*root.glob("*.json"), *root.glob("*/*.json")]):
+        splits = _splits_named_in(str(path.relative_to(root)))
+        if len(splits) == 1 and not path.name.startswith((".", *NOT_BOXES)):
+            found[splits.pop()].append(path)
+    return found
+
+
+def _starts_as_coco(path: Path) -> bool:
+    with path.open("rb") as file:
+        return FIRST_KEY.search(file.read(HEADER_BYTES)) is not None
 
 
 def _splits_named_in(path: str) -> set[str]:

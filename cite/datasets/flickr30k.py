@@ -33,6 +33,10 @@ class Flickr30k(Dataset):
         "phrases": {"train": 427_226, "val": 14_433, "test": 14_481},
     }
 
+    @classmethod
+    def recognises(cls, root: Path) -> bool:
+        return (root / "Sentences").is_dir() and (root / "Annotations").is_dir()
+
     def sources(self) -> Iterator[Path]:
         for split, photos in self._lists().items():
             yield self.root / f"{split}.txt"

@@ -3,15 +3,20 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
-
-import h5py
+from typing import ClassVar
 
 from cite.boxes import Box, from_inclusive
 from cite.datasets.base import DATASETS, SPLITS, Dataset, Phrase, Sample
 from cite.datasets.flickr30k import LAYOUT, Flickr30k
-from cite.errors import CiteError, reason
+from cite.datasets.hdf5_features import (
+    Hdf5Features,
+    explaining,
+    open_file,
+    phrase_text,
+    read_strings,
+)
+from cite.errors import CiteError
 from cite.words import split_words
 
 
@@ -19,6 +24,16 @@ from cite.words import split_words
 class Hdf5(Dataset):
     normalise: bool = True  # L2-normalise the visual part of each region's features
     entities: Path | None = None  # the Flickr30K Entities annotations, for the categories
+
+    has_photos: ClassVar[bool] = False
+    splits_with_answers: ClassVar[tuple[str, ...]] = ("train",)
+
+    @classmethod
+    def recognises(cls, root: Path) -> bool:
+        return any(cls(root=root).path(split).is_file() for split in SPLITS)
+
+    def feature_reader(self, split: str) -> Hdf5Features:
+        return Hdf5Features(self.path(split), self.normalise)
 
     def path(self, split: str) -> Path:
         return self.root / f"{split}_imfeats.h5"
@@ -44,7 +59,7 @@ class Hdf5(Dataset):
         mentions = {sample.id: sample.phrases for _, sample in annotated}
         for path in self._feature_files():
             phrases: dict[str, list[Phrase]] = defaultdict(list)
-            with explaining(path), h5py.File(path) as file:
+            with explaining(path), open_file(path) as file:
                 for photo, phrase, pair in zip(*read_strings(file["pairs"]), strict=True):
                     box = from_inclusive(
                         file[f"{photo}_{phrase}_{pair}"][()].ravel()[-4:], origin=1
@@ -68,21 +83,3 @@ def find_categories(text: str, box: Box, mentions: Sequence[Phrase]) -> Sequence
         return len(words & own), -len(own)
 
     return max(same_box, key=agreement).categories if same_box else ()
-
-
-def read_strings(strings: h5py.Dataset) -> list:
-    return strings.asstr("utf-8")[()].tolist()
-
-
-def phrase_text(stored: str) -> str:
-    return stored.replace("+", " ")
-
-
-@contextmanager
-def explaining(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, KeyError, ValueError, TypeError) as error:
-        raise CiteError(
-            f"{path} is damaged or not in the authors' layout: {reason(error)}."
-        ) from error

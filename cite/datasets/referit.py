@@ -29,16 +29,19 @@ PUBLISHED: Published = {
 @DATASETS.register("referit")
 class ReferIt(Dataset):
     layout: Literal["auto", "metadata", "refs", "raw"] = "auto"
-    split_by: str | None = None  # refs: which refs(<split_by>).p
-    test_splits: list[str] | None = (
-        None  # refs: such as [testA]; by default all that start with "test"
-    )
+    split_by: str | None = None  # refs: which refs(<split_by>).p; by default PREFERRED_SPLITS
+    test_splits: list[str] | None = None  # refs: such as [testA]; by default all named test*
 
     photo_folders: ClassVar[tuple[str, ...]] = (
         *("images", "ImageCLEF/images", "saiapr_tc-12", "images/saiapr_tc-12", "train2014"),
         *("../images/saiapr_tc-12", "../images/mscoco/images/train2014", "../train2014"),
     )
     known_unreadable: ClassVar[frozenset[str]] = frozenset({"19579", "17975", "19575"})
+
+    @classmethod
+    def recognises(cls, root: Path) -> bool:
+        marks = (MARKS["metadata"], MARKS["raw"], "refs(*).p")
+        return any(any((root / folder).glob(mark)) for folder in SUBFOLDERS for mark in marks)
 
     def published_counts(self) -> Published:
         ours = self.chosen_layout != "refs" or "berkeley" in self._refs_file().name

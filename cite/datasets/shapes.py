@@ -1,6 +1,7 @@
 """Generated pictures of coloured shapes, written and read as Flickr30K Entities files."""
 
 import random
+import re
 import xml.etree.ElementTree as ET
 from collections.abc import Iterator
 from functools import cached_property
@@ -13,6 +14,7 @@ from pydantic import PositiveInt
 
 from cite.datasets.base import DATASETS, Dataset, Sample
 from cite.datasets.flickr30k import Flickr30k
+from cite.errors import CiteError, first_few
 from cite.storage import digest, replacing
 
 SIDE = 160
@@ -25,6 +27,7 @@ COLOURS = {
 CATEGORIES = {"circle": "round", "square": "angular", "triangle": "angular"}
 COLUMNS = ("left", "right")
 ROWS = ("top", "bottom")
+GENERATED_OR_HIDDEN = re.compile(r"[0-9a-f]{12}|\..*")
 
 
 class Shape(NamedTuple):
@@ -41,10 +44,21 @@ class Shapes(Dataset):
     val: PositiveInt = 60
     test: PositiveInt = 100
 
+    @classmethod
+    def recognises(cls, root: Path) -> bool:
+        return root.is_dir() and any(root.iterdir()) and not _others_files(root)
+
     @cached_property
     def entities(self) -> Flickr30k:
+        if self.images:
+            raise CiteError("dataset.images would have no effect: name the data set's root too.")
         counts = {"train": self.train, "val": self.val, "test": self.test}
         folder = self.root / digest(counts, self.seed, self.source_digest())[:12]
+        if others := _others_files(self.root):
+            raise CiteError(
+                f"dataset=shapes generates its own pictures, and {self.root} holds other files "
+                f"({first_few(others)}). To train on those, name their format with dataset=."
+            )
         if not folder.exists():
             self.root.mkdir(parents=True, exist_ok=True)
             with FileLock(self.root / ".lock"):
@@ -61,6 +75,11 @@ class Shapes(Dataset):
 
     def photo_path(self, sample: Sample) -> Path:
         return self.entities.photo_path(sample)
+
+
+def _others_files(root: Path) -> list[str]:
+    names = (path.name for path in root.glob("*"))
+    return sorted(name for name in names if not GENERATED_OR_HIDDEN.fullmatch(name))
 
 
 def write_shapes(root: Path, counts: dict[str, int], seed: int) -> None:

@@ -1,6 +1,7 @@
 """The user's own table of photo, phrase and box."""
 
 import posixpath
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -16,13 +17,14 @@ from cite.datasets.base import DATASETS, Dataset, Phrase, Sample
 from cite.datasets.splitting import SPLIT_WORDS, hold_out
 from cite.datasets.table_boxes import BoxColumns, BoxFormat, find_box_columns
 from cite.datasets.table_paths import PhotoFinder
-from cite.datasets.table_rows import JSON_SUFFIXES, Row, read_rows
+from cite.datasets.table_rows import JSON_SUFFIXES, Row, column_key, read_rows
 from cite.errors import CiteError, first_few
 from cite.images import photo_size
 from cite.words import normalise
 
 SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES)
 LAYOUT = "one .csv or .jsonl file and the photos"
+HEADER_BYTES = 1 << 13
 # The first name that a table has is the one used.
 NAMES = {
     "image": (
@@ -67,12 +69,17 @@ class Table(Dataset):
     file: Path | None = None  # by default the root itself, or the one table in it
     encoding: str = "utf-8-sig"
     box_format: BoxFormat | None = None  # if the column names do not say
-    units: Literal["pixels", "fractions"] = "pixels"
+    units: Literal["pixels", "fractions"] = "pixels"  # fractions of the photo's sides
     merge: bool = False  # one box around a phrase's boxes, instead of each being an answer
-    val_fraction: float = Field(default=0.1, gt=0, lt=1)
+    val_fraction: float = Field(default=0.1, gt=0, lt=1)  # where there is no split column
     test_fraction: float = Field(default=0.1, ge=0, lt=1)
 
     photo_folders: ClassVar[tuple[str, ...]] = ("", "images", "photos")
+
+    @classmethod
+    def recognises(cls, root: Path) -> bool:
+        """Other formats come with tables too, such as of captions, so the header must fit."""
+        return root.is_file() or any(map(_starts_as_labels, _tables_in(root)))
 
     @cached_property
     def path(self) -> Path:
@@ -80,11 +87,7 @@ class Table(Dataset):
             return self.root / self.file
         if self.root.is_file():
             return self.root
-        found = sorted(
-            p
-            for p in self.root.glob("*")
-            if p.suffix.lower() in SUFFIXES and not p.name.startswith((".", "~$"))
-        )
+        found = _tables_in(self.root)
         if len(found) > 1:
             raise CiteError(
                 f"{self.root} has several tables: {first_few([p.name for p in found])}. "
@@ -249,3 +252,18 @@ class Table(Dataset):
 
 def _has_photo_and_phrase(keys: Collection[str]) -> bool:
     return all(any(name in keys for name in NAMES[role]) for role in ("image", "phrase"))
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    return sorted(
+        path
+        for path in folder.glob("*")
+        if path.suffix.lower() in SUFFIXES and not path.name.startswith((".", "~$"))
+    )
+
+
+def _starts_as_labels(path: Path) -> bool:
+    """In any encoding, so that reading can go on to say what is wrong with the file."""
+    with path.open("rb") as file:
+        start = file.read(HEADER_BYTES).replace(b"\0", b"").decode("ascii", "ignore")
+    return _has_photo_and_phrase([column_key(cell) for cell in re.split(r"[,;|:\t\r\n]", start)])

@@ -15,7 +15,7 @@ LAYOUT = f"{REGIONS}, {SIZES} and {SPLIT_FILE}"
 
 @DATASETS.register("visual_genome")
 class VisualGenome(Dataset):
-    split_file: Path | None = None
+    split_file: Path | None = None  # by default densecap_splits.json, in the root or beside it
 
     photo_folders: ClassVar[tuple[str, ...]] = (
         "VG_100K",
@@ -26,6 +26,10 @@ class VisualGenome(Dataset):
     )
     known_unreadable: ClassVar[frozenset[str]] = frozenset({"1592", "1722", "4616", "4617"})
     published: ClassVar[Published] = {"images": {"train": 77_398, "val": 5_000, "test": 5_000}}
+
+    @classmethod
+    def recognises(cls, root: Path) -> bool:
+        return (root / REGIONS).is_file()
 
     def sources(self) -> list[Path]:
         self.require(REGIONS, layout=LAYOUT)

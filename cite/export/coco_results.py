@@ -20,8 +20,7 @@ def export_coco(run: Path, folder: Path, annotations: Path | None) -> None:
     if not path.is_file():
         raise CiteError(f"{run} has no {PREDICTIONS}. Give a finished run's folder.")
     with expecting(path), path.open("rb") as file:
-        keys = ("image", "phrase", "box", "score", "target", "targets")
-        records = [{key: row.get(key) for key in keys} for row in map(json.loads, file)]
+        records = [_record(row) for row in map(json.loads, file)]
         files = {} if annotations else {"annotations.json": _ground_truth(records)}
     with expecting(annotations):
         truth = read_json(annotations) if annotations else files["annotations.json"]
@@ -46,6 +45,13 @@ def export_coco(run: Path, folder: Path, annotations: Path | None) -> None:
         partial.mkdir()
         for name, content in (files | {"results.json": list(results.values())}).items():
             (partial / name).write_text(json.dumps(content))
+
+
+def _record(row: Record) -> Record:
+    """A mixture's parts may use the same ids, so each is a folder."""
+    image = f"{row['dataset']}/{row['image']}" if "dataset" in row else row["image"]
+    keys = ("phrase", "box", "score", "target", "targets")
+    return {"image": image} | {key: row.get(key) for key in keys}
 
 
 def _ground_truth(records: list[Record]) -> Record:

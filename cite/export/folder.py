@@ -7,7 +7,6 @@ from pathlib import Path
 
 from cite.errors import CiteError
 from cite.features.hub import PATTERNS
-from cite.features.proposal_files import ProposalFiles
 from cite.grounding.grounder import Grounder
 from cite.grounding.saved import own_copy
 from cite.storage import replacing
@@ -23,11 +22,13 @@ def new_folder(folder: Path) -> Iterator[Path]:
 
 
 def export_folder(grounder: Grounder, folder: Path) -> None:
-    if isinstance(grounder.encoders.proposer, ProposalFiles):
-        raise CiteError("This model reads its proposals from files, so it cannot stand alone.")
+    parts = grounder.model.source.parts
+    for group, part in parts.items():
+        if not part.stands_alone:
+            raise CiteError(f"This model reads its {group} from files, so it cannot stand alone.")
     with new_folder(folder) as partial:
         grounder.model.save(partial)
-        for group, part in grounder.encoders.parts.items():
+        for group, part in parts.items():
             if hub := part.pretrained():
                 own_copy(partial, group).mkdir()
                 for path in (path for pattern in PATTERNS for path in hub.folder.glob(pattern)):

@@ -3,21 +3,21 @@
 import logging
 import shutil
 import warnings
-from importlib import import_module
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cite.errors import CiteError, missing_extra, reason
+from cite.errors import CiteError, import_extra, reason
 from cite.export.folder import new_folder
-from cite.features.detector import Detector
+from cite.features.owl import Owl
 from cite.grounding.saved import Model
-from cite.model import Queries
-from cite.model.assignments import ByDictionary, ByHash
-from cite.model.ranker import RankerNetwork
-from cite.regions import Regions
+from cite.model import decode
+from cite.pipeline.batches import asking, build_queries
+from cite.pipeline.phrase_store import PhraseStore
+from cite.regions import Regions, two_bytes
 from cite.storage import write_json
 from cite.words import INVISIBLE
 
@@ -27,9 +27,10 @@ RUNNER = Path(__file__).with_name("onnx_runner.py")
 class PhotoGraph(nn.Module):
     """(side, side, 3) bytes -> boxes in [0, 1] of that square, and their features."""
 
-    def __init__(self, detector: Detector) -> None:
+    def __init__(self, detector: Owl) -> None:
         super().__init__()
         self.detector = detector
+        self.layers: Any = nn.ModuleList(detector.stages[:2])  # type: ignore[arg-type]
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         boxes, features = self.detector.detect(pixels[None])
@@ -37,59 +38,49 @@ class PhotoGraph(nn.Module):
 
 
 class PhraseGraph(nn.Module):
-    """One phrase's tokens and a photo's regions -> its best box in [0, 1], and the score."""
+    """One phrase's tokens and a photo's regions -> its best box in [0, 1], score and presence."""
 
-    def __init__(self, detector: Detector, head: RankerNetwork, model: Model) -> None:
+    def __init__(self, detector: Owl, model: Model) -> None:
         super().__init__()
         self.detector = detector
-        self.head = head
-        self.votes = head.votes()
+        self.layers = detector.stages.text
+        self.network = model.network
+        self.votes = model.network.votes()
         self.calibration = model.config.calibration
+        photo = Regions(torch.empty(0), torch.empty(0), (1, 1))
+        self.query = build_queries([photo], [asking(["a"])], PhraseStore(model.source))
 
-    def forward(self, tokens: Tensor, boxes: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-        # Rounded to two bytes, as the features that the head learned from were.
-        phrases = self.detector.embed_tokens(tokens[None]).half()
-        first, nothing = torch.zeros(1, dtype=torch.long), torch.zeros(1, 1, 4)
-        photo = Regions(boxes, features.half(), (1, 1))
-        queries = Queries([photo], phrases, [""], first, first, [""], [""], nothing, nothing)
-        answers = self.head.decide(queries, (first, first, first), False, self.votes)
-        best = answers.logits[0].argmax(0, keepdim=True)
-        return answers.boxes[0, best][0], self.calibration.scores(answers.logits[0, best])
+    def forward(self, tokens: Tensor, boxes: Tensor, features: Tensor) -> tuple[Tensor, ...]:
+        photo = Regions(boxes, two_bytes(features), (1, 1))
+        phrases = self.detector.embed_tokens(tokens[None]).map(two_bytes)
+        outputs = self.network(replace(self.query, photos=[photo], phrases=phrases))
+        answers = decode(outputs, self.votes, self.calibration)
+        return answers.boxes[0, 0], answers.scores[0], answers.presence
 
 
 def export_onnx(model: Model, folder: Path) -> None:
     """`model` must be on the CPU."""
-    try:
-        import_module("onnxscript")
-    except ImportError as error:
-        raise missing_extra("Export to ONNX", "onnx") from error
-    head, settings = model.network, model.encoders and model.encoders.proposer
-    if not (isinstance(head, RankerNetwork) and isinstance(settings, Detector)):
-        raise CiteError(
-            "Only models of recipe=detector export to ONNX: Edge Boxes and Fisher vectors are "
-            "not networks. Without --onnx, any model exports to a folder."
-        )
-    if isinstance(head.assigner, ByHash | ByDictionary) and head.assigner.concepts > 1:
+    import_extra("onnxscript", "Export to ONNX", "onnx")
+    detector, tokenizer = model.source.portable()
+    if model.network.assigner.reads_text:
         raise CiteError("assign=random and coarse look phrases up by their text; ONNX cannot.")
-    detector = settings.plain_copy()
-    side, length = detector.network.side, detector.network.tokens
+    side, length = detector.side, detector.tokens
     pixels = torch.zeros(side, side, 3, dtype=torch.uint8)
-    tokens = detector.tokenizer("a", padding="max_length", max_length=length)["input_ids"]
+    tokens = tokenizer("a", padding="max_length", max_length=length)["input_ids"]
     with new_folder(folder) as partial, torch.no_grad():
         partial.mkdir()
         photo = PhotoGraph(detector)
         _write(photo, {"pixels": pixels}, ["boxes", "features"], partial / "photo.onnx")
         boxes, features = photo(pixels)
         inputs = {"tokens": torch.tensor(tokens), "boxes": boxes, "features": features}
-        _write(
-            PhraseGraph(detector, head, model), inputs, ["box", "score"], partial / "phrase.onnx"
-        )
-        detector.tokenizer.backend_tokenizer.save(str(partial / "tokenizer.json"))
+        outputs = ["box", "score", "presence"]
+        _write(PhraseGraph(detector, model), inputs, outputs, partial / "phrase.onnx")
+        tokenizer.backend_tokenizer.save(str(partial / "tokenizer.json"))
         description = {
             "side": side,
             "pads": detector.pads,
             "tokens": length,
-            "padding_token": detector.tokenizer.pad_token_id,
+            "padding_token": tokenizer.pad_token_id,
             "replaced_characters": {code: chr(to) if to else "" for code, to in INVISIBLE.items()},
             "threshold": model.config.calibration.threshold,
         }

@@ -49,10 +49,10 @@ class OnnxGrounder:
         for phrase in phrases:
             text = unicodedata.normalize("NFKC", phrase).translate(self.replaced).casefold()
             tokens = np.array(self.tokenizer.encode(" ".join(text.split())).ids, np.int64)
-            box, scores = self.phrase_graph.run(None, {"tokens": tokens} | regions)
-            score = scores.item()
-            found = {"phrase": phrase, "box": (box * size).tolist(), "score": score}
-            hits.append(found | {"present": score >= self.settings["threshold"]})
+            box, score, presence = self.phrase_graph.run(None, {"tokens": tokens} | regions)
+            found = {"phrase": phrase, "box": (box * size).tolist(), "score": score.item()}
+            present = presence.item() >= self.settings["threshold"]
+            hits.append(found | {"presence": presence.item(), "present": present})
         return hits
 
 

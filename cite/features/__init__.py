@@ -1,6 +1,7 @@
-"""Proposers, region encoders and phrase encoders. They know no data set and no cache."""
+"""Sources of features, and the encoders inside them. They know no data set and no cache."""
 
-from cite.features import backbones, edge_boxes, hglmm, pixels, proposal_files
+from cite.abilities import Can
+from cite.features import detector, edge_boxes, encoders, hglmm, pixels, proposal_files, stored
 from cite.features.base import (
     PROPOSERS,
     REGION_ENCODERS,
@@ -10,20 +11,11 @@ from cite.features.base import (
     RegionEncoder,
     TextEncoder,
 )
-from cite.features.encoders import Encoders
+from cite.features.source import FEATURES, FeatureSource
+from cite.phrases import Phrases
+from cite.regions import Regions
 
-__all__ = [
-    "PROPOSERS",
-    "REGION_ENCODERS",
-    "TEXT_ENCODERS",
-    "Corpus",
-    "Encoders",
-    "Proposer",
-    "RegionEncoder",
-    "TextEncoder",
-    "backbones",
-    "edge_boxes",
-    "hglmm",
-    "pixels",
-    "proposal_files",
-]
+__all__ = ["FEATURES", "Can", "FeatureSource", "Phrases", "Regions"]
+__all__ += ["PROPOSERS", "REGION_ENCODERS", "TEXT_ENCODERS"]
+__all__ += ["Corpus", "Proposer", "RegionEncoder", "TextEncoder"]
+__all__ += ["detector", "edge_boxes", "encoders", "hglmm", "pixels", "proposal_files", "stored"]

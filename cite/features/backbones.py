@@ -1,6 +1,7 @@
 """Region features from a timm backbone, with one convolutional pass a photo."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,14 +14,17 @@ from torch.nn import functional as F
 from cite.boxes import extent
 from cite.errors import CiteError, reason
 from cite.features.base import REGION_ENCODERS, RegionEncoder
+from cite.features.frozen import Frozen, freeze
 from cite.features.hub import Snapshot
-from cite.features.x86 import to_int8
+from cite.features.layers import Unquantised, linear
 from cite.images import fit_longer_side
 from cite.runtime import EncoderPrecision, choose_encoder_precision
 from cite.storage import read_tensors
 
 SMALLEST_SIDE = 32  # one cell of the coarsest feature map
 BOXES_AT_ONCE = 512
+POOLED_SIDE = 7
+POOLED_SIZE = 512 * POOLED_SIDE**2  # VGG's last map has 512 channels
 
 
 @REGION_ENCODERS.register("timm")
@@ -32,11 +36,16 @@ class Backbone(RegionEncoder):
     weights: Path | None = None  # your own state dict, in place of the hub's
     tuned: Path | None = None  # written by fine-tuning
     side: int = Field(default=416, ge=SMALLEST_SIDE, le=2048)  # the photo's longer side
-    grid: int = Field(default=2, ge=1, le=7)
+    grid: int = Field(default=2, ge=1, le=7)  # cells a side, for a network other than VGG
     normalise: bool = True
     precision: EncoderPrecision = "auto"
 
+    version: ClassVar[int] = 2
     files: ClassVar[tuple[str, ...]] = ("weights", "tuned")
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        return {name: value for name, value in super().defaults().items() if name != "tuned"}
 
     def prepare(self) -> None:
         _ = self.network
@@ -49,16 +58,19 @@ class Backbone(RegionEncoder):
         unused = set() if self.tuned else {"tuned"}
         return self.model_dump(mode="json", exclude=unused) | {"revision": revision}
 
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | {"precision": self.chosen_precision}
-
-    @property
     def chosen_precision(self) -> EncoderPrecision:
-        return choose_encoder_precision(self.precision, self._device)
+        return choose_encoder_precision(self.precision, self._device, self.is_vgg)
+
+    def with_weights(self, tuned: Path) -> Backbone:
+        """Their digest is in the cache's key, so no frozen feature is ever read for them."""
+        changes = {"weights": None, "revision": None, "tuned": tuned}
+        copy = Backbone.model_validate(self.model_dump() | changes)
+        copy.use(self._runtime)
+        return copy
 
     @property
-    def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.chosen_precision == "bfloat16" else torch.float32
+    def is_vgg(self) -> bool:
+        return self.recipe.architecture.startswith("vgg")
 
     @cached_property
     def recipe(self) -> Any:
@@ -83,15 +95,15 @@ class Backbone(RegionEncoder):
         import timm
 
         weights = self.tuned or self.weights or self.hub.folder / "model.safetensors"
-        is_vgg = self.recipe.architecture.startswith("vgg")
-        options = {"num_classes": 0} if is_vgg else {"features_only": True, "out_indices": (-1,)}
+        last_map = {"features_only": True, "out_indices": (-1,)}
+        options = {"num_classes": 0} if self.is_vgg else last_map
         try:
             source = {"file": str(weights), "custom_load": False}
             pretrained = not self.tuned
             model = timm.create_model(
                 self.model, pretrained, pretrained_cfg_overlay=source, **options
             )
-            network = FastRcnn(model) if is_vgg else PooledMap(model, self.grid)
+            network = FastRcnn(model) if self.is_vgg else PooledMap(model, self.grid)
             if self.tuned:
                 network.load_state_dict(read_tensors(self.tuned))
         except Exception as error:  # timm passes on whatever the file's loader raises
@@ -108,18 +120,26 @@ class Backbone(RegionEncoder):
         return network
 
     @cached_property
-    def network(self) -> nn.Module:
-        network = self._load().requires_grad_(False).to(self._device, self.dtype)
-        if isinstance(network, FastRcnn) and self.chosen_precision == "int8":
-            network.speed_up_for_x86()
-        elif isinstance(network, FastRcnn):
-            network.convolutions.to(memory_format=torch.channels_last)
-        return network
+    def network(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """A photo's pixels (1, 3, H, W) and unit boxes -> their features."""
+        precision = self.chosen_precision()
+        if not self.is_vgg:
+            dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+            pooled = self._load().requires_grad_(False).to(self._device, dtype)
+            return lambda pixels, unit_boxes: pooled(pixels.to(dtype), unit_boxes)
+        vgg: Any = cache(self._load)
+        identity = self.identity()
+
+        def frozen(stage: str, build: Callable[[], nn.Module], *shape: int) -> Frozen:
+            return freeze(build, shape, precision, self._runtime, identity | {"stage": stage})
+
+        convolutions = frozen("convolutions", lambda: vgg().for_inference(), 1, 3, -1, -1)
+        return partial(fc7, convolutions, frozen("head", lambda: vgg().head, 1, -1, POOLED_SIZE))
 
     @torch.inference_mode()
     def encode(self, photo: Image.Image, boxes: Tensor) -> Tensor:
         unit_boxes = (boxes / extent(photo.size, boxes)).to(self._device)
-        pixels = self.pixels(photo)[None].to(self._device, self.dtype)
+        pixels = self.pixels(photo)[None].to(self._device)
         return finished(self.network(pixels, unit_boxes), self.normalise)
 
     def pixels(self, photo: Image.Image) -> Tensor:
@@ -150,28 +170,33 @@ class FastRcnn(nn.Module):
     def __init__(self, vgg: Any) -> None:
         super().__init__()
         self.convolutions = vgg.features[:-1]
-        fc6, fc7 = _as_linear(vgg.pre_logits.fc1), _as_linear(vgg.pre_logits.fc2)
-        self.head = nn.Sequential(fc6, nn.ReLU(), fc7, nn.ReLU())
+        # timm holds VGG's fully connected layers as convolutions.
+        sixth, seventh = (
+            linear(layer.weight.flatten(1), layer.bias).requires_grad_()
+            for layer in (vgg.pre_logits.fc1, vgg.pre_logits.fc2)
+        )
+        self.head = nn.Sequential(sixth, nn.ReLU(), seventh, nn.ReLU())
 
-    def speed_up_for_x86(self) -> None:
-        to_int8(self.head)
-        if torch.backends.nnpack.is_available():
-            for place, layer in enumerate(self.convolutions):
-                if isinstance(layer, nn.Conv2d):
-                    self.convolutions[place] = WinogradConv(layer)
-                elif isinstance(layer, nn.MaxPool2d):
-                    self.convolutions[place] = HalvingMaxPool()
+    def for_inference(self) -> nn.Module:
+        """The convolutions, with any batch norm folded in."""
+        layers: list[Any] = []
+        for layer in self.convolutions:
+            is_norm = isinstance(layer, nn.BatchNorm2d)
+            layers.append(nn.utils.fuse_conv_bn_eval(layers.pop(), layer) if is_norm else layer)
+        return nn.Sequential(Unquantised(layers[0]), *layers[1:])
 
     def forward(self, pixels: Tensor, unit_boxes: Tensor) -> Tensor:
-        from torchvision.ops import roi_pool
+        return fc7(self.convolutions, self.head, pixels, unit_boxes)
 
-        feature_map = self.convolutions(pixels).float().contiguous()
-        # RoI pooling takes the first and last cell, rounded; a cell's centre is at its index + 0.5.
-        cells = _on_map(unit_boxes, feature_map) + unit_boxes.new_tensor([0, 0, -1, -1])
-        pooled = (
-            roi_pool(feature_map, [part], 7).flatten(1) for part in cells.split(BOXES_AT_ONCE)
-        )
-        return torch.cat([self.head(rows.to(pixels.dtype)) for rows in pooled])
+
+def fc7(convolutions: Frozen, head: Frozen, pixels: Tensor, unit_boxes: Tensor) -> Tensor:
+    from torchvision.ops import roi_pool
+
+    feature_map = convolutions(pixels).float().contiguous()
+    # RoI pooling takes the first and last cell, rounded; a cell's centre is at its index + 0.5.
+    cells = _on_map(unit_boxes, feature_map) + unit_boxes.new_tensor([0, 0, -1, -1])
+    pooled = (roi_pool(feature_map, [part], POOLED_SIDE) for part in cells.split(BOXES_AT_ONCE))
+    return torch.cat([head(rows.flatten(1)[None])[0] for rows in pooled])
 
 
 class PooledMap(nn.Module):
@@ -190,33 +215,5 @@ class PooledMap(nn.Module):
         return roi_align(feature_map, boxes, self.grid, aligned=True).flatten(1)
 
 
-class WinogradConv(nn.Module):
-    """A 3 x 3 float32 convolution by NNPACK, which needs under half the multiplications."""
-
-    def __init__(self, convolution: nn.Conv2d) -> None:
-        super().__init__()
-        self.convolution = convolution
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        weight, bias = self.convolution.weight, self.convolution.bias
-        return torch._nnpack_spatial_convolution(inputs.contiguous(), weight, bias, [1, 1])
-
-
-class HalvingMaxPool(nn.Module):
-    """2 x 2 max pooling without the indices, on which torch's own spends most of its time."""
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs[:, :, :-1:2].maximum(inputs[:, :, 1::2])
-        return rows[..., :-1:2].maximum(rows[..., 1::2])
-
-
 def _on_map(unit_boxes: Tensor, feature_map: Tensor) -> Tensor:
     return unit_boxes * extent((feature_map.shape[3], feature_map.shape[2]), unit_boxes)
-
-
-def _as_linear(convolution: nn.Conv2d) -> nn.Linear:
-    """timm holds VGG's fully connected layers as convolutions."""
-    weight = convolution.weight.detach().flatten(1)
-    linear = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
-    linear.weight, linear.bias = nn.Parameter(weight), convolution.bias  # type: ignore[assignment]
-    return linear

@@ -13,7 +13,8 @@ from torch import Tensor
 from cite.errors import CiteError
 from cite.features.hub import Snapshot, snapshot
 from cite.regions import Regions
-from cite.registry import Component, Registry
+from cite.registry import Component, Registry, parse
+from cite.runtime import EncoderPrecision, Runtime
 from cite.storage import Tensors, file_digest
 from cite.words import normalise
 
@@ -21,12 +22,26 @@ from cite.words import normalise
 class Encoder(Component):
     version: ClassVar[int] = 1  # raise it when a change to the code changes the output
     files: ClassVar[tuple[str, ...]] = ()  # settings that name a file; a saved model gets a copy
+    stands_alone: ClassVar[bool] = True  # whether a saved copy needs no other file of the user's
 
-    _device: torch.device = PrivateAttr(default=torch.device("cpu"))
+    _runtime: Runtime = PrivateAttr(default=Runtime())
     _own_copy: Path | None = PrivateAttr(default=None)  # of its hub model, in an exported folder
 
-    def use(self, device: torch.device) -> None:
-        self._device = device
+    @property
+    def _device(self) -> torch.device:
+        return self._runtime.device
+
+    def use(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def change(self, setting: str, value: object) -> None:
+        """Replace one setting of a saved encoder, before it has encoded anything."""
+        changed = parse(type(self), self.model_dump() | {setting: value})
+        setattr(self, setting, getattr(changed, setting))
+
+    def chosen_precision(self) -> EncoderPrecision | None:
+        """What its `precision` setting comes to on this hardware, if it has one."""
+        return None
 
     def use_copy(self, folder: Path) -> None:
         self._own_copy = folder
@@ -50,6 +65,8 @@ class Encoder(Component):
     def identity(self) -> dict[str, Any]:
         """All that decides the output, apart from the input: the cache's key."""
         identity = self.saved_settings() | {"version": self.version}
+        if precision := self.chosen_precision():
+            identity["precision"] = precision
         for setting in self.files:
             if path := getattr(self, setting):
                 identity[setting] = digest_of_given_file(path, setting)
@@ -90,10 +107,13 @@ class Corpus(NamedTuple):
     sentences: list[str]
 
 
-class TextEncoder(Encoder):
+class TextReader(Encoder):
     def canonical(self, phrase: str) -> str:
         """The form of a phrase that is encoded. Phrases of one form share their features."""
         return normalise(phrase)
+
+    def learns(self) -> bool:
+        return type(self).fit is not TextReader.fit
 
     def fit(self, corpus: Corpus) -> Tensors:
         """Learn from the training text, and return the state for `load_state`."""
@@ -102,13 +122,15 @@ class TextEncoder(Encoder):
     def load_state(self, state: Tensors) -> None:
         """Take on a state from `fit`."""
 
-    @abstractmethod
-    def encode_phrases(self, phrases: Sequence[str]) -> Tensor:
-        """Canonical phrases -> (N, D)."""
-
     def unknown_words(self, phrase: str) -> list[str]:
         """The words of a canonical phrase that add nothing to its features."""
         return []
+
+
+class TextEncoder(TextReader):
+    @abstractmethod
+    def encode_phrases(self, phrases: Sequence[str]) -> Tensor:
+        """Canonical phrases -> (N, D)."""
 
 
 def boxes_only(boxes: Tensor, photo: Image.Image) -> Regions:

@@ -1,82 +1,104 @@
-"""The proposer, region encoder and phrase encoder that one model uses together."""
+"""The paper's features: a proposer, a region encoder and a phrase encoder, each replaceable."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
-import torch
 from PIL import Image
+from pydantic import ValidationInfo, field_validator
 from torch import Tensor
 
-from cite.errors import CiteError
+from cite.abilities import Can
+from cite.features.backbones import Backbone
 from cite.features.base import (
     PROPOSERS,
     REGION_ENCODERS,
     TEXT_ENCODERS,
+    Corpus,
     Encoder,
     Proposer,
     RegionEncoder,
     TextEncoder,
 )
-from cite.features.detector import Detector
+from cite.features.source import FEATURES, CacheKind, FeatureSource
+from cite.phrases import Phrases
 from cite.regions import Regions
-from cite.registry import parse
+from cite.registry import Registry, parse
+from cite.storage import Tensors
 
-GROUPS = ("proposals", "regions", "text")
-HALF_MAX = torch.finfo(torch.half).max
+REGISTRIES: dict[str, Registry[Any]] = {
+    registry.group: registry for registry in (PROPOSERS, REGION_ENCODERS, TEXT_ENCODERS)
+}
 
-EncoderSettings = Mapping[str, Mapping[str, Any]]
 
-
-@dataclass
-class Encoders:
-    proposer: Proposer
-    regions: RegionEncoder | None  # None where the proposals come with their features
+@FEATURES.register("encoders")
+class Encoders(FeatureSource):
+    name: str = "encoders"
+    proposals: Proposer
+    regions: RegionEncoder
     text: TextEncoder
 
+    can: ClassVar[Can] = Can.ENCODE_PHOTOS | Can.ENCODE_BOXES
+    groups: ClassVar[tuple[str, ...]] = tuple(REGISTRIES)
+
+    @field_validator(*REGISTRIES, mode="before")
     @classmethod
-    def build(cls, settings: EncoderSettings, device: torch.device) -> "Encoders":
-        """`settings` holds either "detector", or "proposals", "regions" and "text"."""
-        if "detector" in settings:
-            detector = parse(Detector, dict(settings["detector"]), "detector")
-            encoders = cls(detector, None, detector)
-        elif settings.keys() != set(GROUPS):
-            raise CiteError(f"encoders must be a detector, or {', '.join(GROUPS)}.")
-        else:
-            encoders = cls(
-                PROPOSERS.build(settings["proposals"]),
-                REGION_ENCODERS.build(settings["regions"]),
-                TEXT_ENCODERS.build(settings["text"]),
-            )
-        for part in encoders.parts.values():
-            part.use(device)
-        return encoders
+    def _build(cls, part: object, info: ValidationInfo) -> object:
+        return REGISTRIES[str(info.field_name)].build(part) if isinstance(part, Mapping) else part
+
+    @classmethod
+    def from_groups(cls, name: str, config: Mapping[str, Any]) -> Self:
+        return parse(cls, {"name": name} | {key: config[key] for key in cls.groups & config.keys()})
 
     @property
     def parts(self) -> dict[str, Encoder]:
-        if self.regions is None:
-            return {"detector": self.proposer}
-        return dict(zip(GROUPS, (self.proposer, self.regions, self.text), strict=True))
+        return {group: getattr(self, group) for group in self.groups}
+
+    def gather(self, of_parts: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+        return {"name": self.name, **of_parts}
+
+    def cache_key(self, kind: CacheKind) -> dict[str, Any]:
+        return self.parts["text" if kind == "phrases" else kind].identity()
 
     def prepare(self) -> None:
         for part in self.parts.values():
             part.prepare()
 
+    def departures(self) -> list[str]:
+        return [line for part in self.parts.values() for line in part.departures()]
+
+    @property
+    def proposer(self) -> Proposer:
+        return self.proposals
+
     def encode_photo(self, photo: Image.Image, photo_id: str) -> Regions:
-        proposals = self.proposer.propose(photo, photo_id)
-        if self.regions is None:
-            return proposals
-        return Regions(proposals.boxes, self.encode_boxes(photo, proposals.boxes), photo.size)
+        found = self.proposals.propose(photo, photo_id)
+        return replace(found, features=self.encode_boxes(photo, found.boxes))
 
     def encode_boxes(self, photo: Image.Image, boxes: Tensor) -> Tensor:
-        if self.regions is None:
-            raise CiteError("A detector has features for its own boxes only.")
-        return _as_stored(self.regions.encode(photo, boxes))
+        return self.regions.encode(photo, boxes)
 
-    def encode_phrases(self, canonical: Sequence[str]) -> Tensor:
-        return _as_stored(self.text.encode_phrases(canonical))
+    def encode_phrases(self, phrases: Sequence[str]) -> Phrases:
+        return Phrases.of(self.text.encode_phrases(phrases))
 
+    def canonical(self, phrase: str) -> str:
+        return self.text.canonical(phrase)
 
-def _as_stored(features: Tensor) -> Tensor:
-    """Round as the cache does, so that live and cached features are the same."""
-    return features.detach().clamp(-HALF_MAX, HALF_MAX).half().cpu()
+    def unknown_words(self, phrase: str) -> list[str]:
+        return self.text.unknown_words(phrase)
+
+    def learns(self) -> bool:
+        return self.text.learns()
+
+    def fit(self, corpus: Corpus) -> Tensors:
+        return self.text.fit(corpus)
+
+    def load_state(self, state: Tensors) -> None:
+        self.text.load_state(state)
+
+    def backbone(self) -> Backbone:
+        return self.regions if isinstance(self.regions, Backbone) else super().backbone()
+
+    def with_backbone(self, tuned: Path) -> FeatureSource:
+        return self.model_copy(update={"regions": self.backbone().with_weights(tuned)})

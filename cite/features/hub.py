@@ -24,7 +24,7 @@ class Snapshot(NamedTuple):
         """As transformers names it, or "" for another kind of folder."""
         try:
             return json.loads((self.folder / "config.json").read_bytes())["model_type"]
-        except (OSError, ValueError, KeyError, TypeError):
+        except OSError, ValueError, KeyError, TypeError:
             return ""
 
 

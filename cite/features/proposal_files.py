@@ -17,11 +17,13 @@ from cite.storage import file_digest
 
 @PROPOSERS.register("files")
 class ProposalFiles(Proposer):
-    folder: Path
+    folder: Path  # holds <photo id>.txt, with x0 y0 x1 y1 a line, best first
     count: int = Field(default=200, ge=1, le=10_000)
+    # Inclusive corners name a box's first and last pixel, counted from 0 or 1.
     corners: Literal["exclusive", "inclusive0", "inclusive1"] = "exclusive"
 
     nested: ClassVar[bool] = True
+    stands_alone: ClassVar[bool] = False
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"folder": None}  # each file's contents are in the key

@@ -9,13 +9,17 @@ import torch
 
 from cite import ranks
 from cite.datasets import Phrase, Sample
-from cite.grounding.calibration import Calibration, fit_calibration, labelled
+from cite.grounding.calibration import fit_calibration, labelled
 from cite.grounding.saved import Model
+from cite.model import Calibration
+from cite.pipeline.batches import MAX_PHOTOS as BATCH_PHOTOS
 from cite.pipeline.batches import FeatureSplit, build_queries
-from cite.words import foreign_to
+from cite.words import foreign_phrases
 
-FOREIGN_PHRASES = 6  # a photo
-MAX_PHOTOS = 1000
+FOREIGN_PHRASES = 6  # for each photo
+MAX_PHOTOS = 1000  # of each data set
+
+type Own = Sequence[tuple[float, bool]]  # each phrase's presence logit, and whether it is present
 
 
 class PresenceLogits(NamedTuple):
@@ -23,49 +27,45 @@ class PresenceLogits(NamedTuple):
     absent: np.ndarray
 
 
-def foreign_phrases(sample: Sample, donor: Sample) -> list[Phrase]:
-    """Some of the donor's phrases whose last word the sample's own text never uses.
+def donors(split: FeatureSplit) -> dict[int, int]:
+    """The photos that are judged, each with a distant one from the same data set."""
+    return {
+        place: donor
+        for places in split.photos.samples.places_by_origin().values()
+        for place, donor in zip(
+            places[:MAX_PHOTOS].tolist(),
+            np.roll(places, -(len(places) // 2)).tolist(),
+            strict=False,
+        )
+    }
 
-    Annotators name only part of a photo, so a few of these are in it after all.
-    """
-    is_foreign = foreign_to(f"{phrase.text} {phrase.caption}" for phrase in sample.phrases)
-    texts = [phrase.text for phrase in donor.phrases if phrase.boxes and is_foreign(phrase.text)]
-    return [Phrase(text, []) for text in texts[:FOREIGN_PHRASES]]
 
+def presence_logits(model: Model, split: FeatureSplit, own: Own | None = None) -> PresenceLogits:
+    """Of the photos' own phrases, unless those are given, and of foreign ones."""
+    donor_of = donors(split)
 
-def presence_logits(
-    model: Model, split: FeatureSplit, own: Sequence[tuple[float, bool]] | None = None
-) -> PresenceLogits:
-    """The best logit of the photos' own phrases, and of foreign and annotated absent ones.
+    def questioned(place: int) -> Sample:
+        sample, donor = split.samples([place, donor_of[place]])
+        foreign = foreign_phrases(
+            (phrase.text for phrase in donor.phrases if phrase.boxes),
+            (f"{phrase.text} {phrase.caption}" for phrase in sample.phrases),
+        )
+        kept = [phrase._replace(caption="") for phrase in sample.phrases] if own is None else []
+        return sample._replace(phrases=kept + [Phrase(t, []) for t in foreign[:FOREIGN_PHRASES]])
 
-    `own` holds each own phrase's logit and whether it is present, if they are already known.
-    """
-
-    def score(places: list[int]) -> list[tuple[float, bool]]:
-        donors = split.samples([(place + len(split) // 2) % len(split) for place in places])
-        asked = {
-            place: phrases
-            for place, sample, donor in zip(places, split.samples(places), donors, strict=True)
-            if (
-                phrases := [
-                    *(sample.phrases if own is None else ()),
-                    *foreign_phrases(sample, donor),
-                ]
-            )
-        }
+    def score(places: list[int]) -> Own:
+        asked = {place: sample for place in places if (sample := questioned(place)).phrases}
         if not asked:
             return []
-        photos = [split.regions(place) for place in asked]
-        logits = model.answer(build_queries(photos, list(asked.values()), split.phrases)).logits
-        present = [bool(phrase.boxes) for phrases in asked.values() for phrase in phrases]
-        return list(zip(logits.amax(1).tolist(), present, strict=True))
+        queries = build_queries(list(map(split.regions, asked)), [*asked.values()], split.phrases)
+        present = [bool(phrase.boxes) for sample in asked.values() for phrase in sample.phrases]
+        return list(zip(model.outputs(queries).presence.tolist(), present, strict=True))
 
-    batches = [places for places in split.scoring_batches() if places[0] < MAX_PHOTOS]
+    judged = list(donor_of)
+    batches = [judged[at : at + BATCH_PHOTOS] for at in range(0, len(judged), BATCH_PHOTOS)]
     rows = list(chain(own or (), *ranks.map_shared(score, batches)))
-    values, mask = (
-        np.array([row[0] for row in rows], np.float32),
-        np.array([row[1] for row in rows]),
-    )
+    values = np.array([logit for logit, _ in rows], np.float32)
+    mask = np.array([present for _, present in rows])
     return PresenceLogits(values[mask], values[~mask])
 
 
@@ -73,14 +73,12 @@ def calibrate(model: Model, val: FeatureSplit) -> Calibration:
     return fit_calibration(*presence_logits(model, val))
 
 
-def measure_absence(
-    model: Model, split: FeatureSplit, own: Sequence[tuple[float, bool]]
-) -> dict[str, float] | None:
+def measure_absence(model: Model, split: FeatureSplit, own: Own) -> dict[str, float] | None:
     from sklearn.metrics import roc_auc_score
 
     calibration = model.config.calibration
     present, absent = (
-        calibration.scores(torch.from_numpy(part)).numpy()
+        calibration.probabilities(torch.from_numpy(part)).numpy()
         for part in presence_logits(model, split, own)
     )
     if not len(present) or not len(absent):

@@ -3,41 +3,28 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
-from typing import Any, NamedTuple
+from itertools import accumulate, chain
+from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from cite.boxes import Box, clip, extent, from_centres
-from cite.datasets import Phrase
-from cite.features import Encoders
-from cite.features.backbones import Backbone
-from cite.features.detector import Detector
+from cite.boxes import clip, extent, from_centres
 from cite.features.hub import Snapshot, load_pretrained, snapshot
-from cite.grounding.baseline import detector_answers
-from cite.grounding.grounder import Grounder, find_model
-from cite.grounding.saved import load_model
-from cite.model import Queries
-from cite.pipeline.batches import build_queries
-from cite.pipeline.cache import Cache, Storage, entry_path, read_entry
+from cite.grounding.grounder import Grounder, Question
+from cite.grounding.loading import open_model
+from cite.grounding.results import Hit, hits_of
+from cite.model import Calibration, Outputs, decode
+from cite.pipeline.cache import Cache, entry_path, read_entry
 from cite.pipeline.lazy_photo import LazyPhoto
-from cite.pipeline.phrase_store import RecentPhrases
-from cite.pipeline.region_store import RegionStore
+from cite.pipeline.phrase_store import PhraseStore
+from cite.pipeline.region_store import open_store
 from cite.runtime import EncoderPrecision
 from cite.storage import digest, write_tensors
 from cite.words import normalise
 
 DEFAULT_DETECTOR = "bundled"
-
-
-class Found(NamedTuple):
-    """A phrase's best box."""
-
-    box: Box
-    score: float
-    present: bool
 
 
 class Finder(ABC):
@@ -46,57 +33,33 @@ class Finder(ABC):
         """Called before several threads start to look for these phrases."""
 
     @abstractmethod
-    def find(self, photo: LazyPhoto, prompts: Sequence[Sequence[str]]) -> list[list[Found]]:
+    def find(self, photo: LazyPhoto, prompts: Sequence[Sequence[str]]) -> list[list[Hit]]:
         """For each prompt, which holds one caption's phrases, each phrase's box."""
 
 
-class RegionFinder(Finder):
-    """The bare detector. It encodes a photo once, and answers each phrase alone."""
+class ModelFinder(Finder):
+    """It encodes a photo once, through the cache, and answers each phrase alone."""
 
-    threshold = 0.1  # as in transformers
-
-    def __init__(self, encoders: Encoders, cache: Cache, storage: Storage = "float16") -> None:
-        self.encoders = encoders
-        self.store = RegionStore(encoders, cache, storage)
-        self.phrases = RecentPhrases(encoders)
+    def __init__(self, grounder: Grounder, cache: Cache) -> None:
+        self.grounder = grounder
+        self.store = open_store(grounder.model.source, cache, grounder.model.config.storage)
+        self.phrases = PhraseStore(grounder.model.source)
 
     def prepare(self, phrases: Sequence[str]) -> None:
-        self.encoders.prepare()
-        self.phrases.remember([self.phrases.canonical(phrase) for phrase in phrases])
+        self.grounder.model.source.prepare()
+        self.phrases.remember(phrases)
 
-    def best(self, queries: Queries) -> tuple[Tensor, Tensor]:
-        """(Q, 4) boxes and (Q,) scores."""
-        boxes, logits = detector_answers(queries).best()
-        return boxes[:, 0], logits[:, 0].sigmoid()
-
-    def find(self, photo: LazyPhoto, prompts: Sequence[Sequence[str]]) -> list[list[Found]]:
+    def find(self, photo: LazyPhoto, prompts: Sequence[Sequence[str]]) -> list[list[Hit]]:
         texts = list(dict.fromkeys(phrase for prompt in prompts for phrase in prompt))
-        found = {}
-        if texts:
-            asked = [[Phrase(text, []) for text in texts]]
-            boxes, scores = self.best(
-                build_queries([self.store.of_photo(photo)], asked, self.phrases)
-            )
-            for text, box, score in zip(texts, boxes.tolist(), scores.tolist(), strict=True):
-                found[text] = Found(tuple(box), score, score >= self.threshold)
+        asked = [(self.store.of_photo(photo), Question(texts))] if texts else []
+        found = {hit.phrase: hit for hit in chain(*self.grounder.answer(asked, self.phrases))}
         return [[found[phrase] for phrase in prompt] for prompt in prompts]
-
-
-class ModelFinder(RegionFinder):
-    def __init__(self, grounder: Grounder, cache: Cache) -> None:
-        super().__init__(grounder.encoders, cache, grounder.model.config.storage)
-        self.model = grounder.model
-        self.threshold = grounder.threshold
-
-    def best(self, queries: Queries) -> tuple[Tensor, Tensor]:
-        boxes, logits = self.model.answer(queries).best()
-        return boxes[:, 0], self.model.config.calibration.scores(logits[:, 0])
 
 
 class GroundingDino(Finder):
     """A box depends on the prompt's other phrases, so each prompt is a pass and a cache entry."""
 
-    threshold = 0.35  # its authors'
+    calibration = Calibration(threshold=0.35)  # its authors'
 
     def __init__(self, hub: Snapshot, device: torch.device, cache: Cache) -> None:
         self.hub = hub
@@ -115,7 +78,7 @@ class GroundingDino(Finder):
     def prepare(self, phrases: Sequence[str]) -> None:
         _ = self.loaded
 
-    def find(self, photo: LazyPhoto, prompts: Sequence[Sequence[str]]) -> list[list[Found]]:
+    def find(self, photo: LazyPhoto, prompts: Sequence[Sequence[str]]) -> list[list[Hit]]:
         key = photo.digest
         answers = []
         for prompt in prompts:
@@ -125,11 +88,12 @@ class GroundingDino(Finder):
                 entry = self._detect(photo.read(), prompt)
                 if key:
                     write_tensors(path, entry)
-            rows = (
-                zip(entry["boxes"].tolist(), entry["scores"].tolist(), strict=True) if entry else ()
-            )
-            answers.append([Found(tuple(box), s, s >= self.threshold) for box, s in rows])
+            answers.append(self._hits(prompt, entry["boxes"], entry["scores"]) if entry else [])
         return answers
+
+    def _hits(self, prompt: Sequence[str], boxes: Tensor, scores: Tensor) -> list[Hit]:
+        outputs = Outputs(boxes[:, None], torch.zeros(len(boxes), 1), scores.logit())
+        return list(chain(*hits_of(prompt, decode(outputs, calibration=self.calibration))))
 
     @torch.inference_mode()
     def _detect(self, photo: Image.Image, prompt: Sequence[str]) -> dict[str, Tensor]:
@@ -163,15 +127,9 @@ def load_finder(
     name: str, device: torch.device, cache: Cache, precision: EncoderPrecision = "auto"
 ) -> Finder:
     """`name` is "bundled", or a folder or hub id of any of the three kinds."""
-    if name != "bundled":
-        hub = snapshot(name, None)
-        if hub.model_type == "grounding-dino":
-            return GroundingDino(hub, device, cache)
-        if hub.model_type:
-            settings = {"detector": {"model": name, "precision": precision}}
-            return RegionFinder(Encoders.build(settings, device), cache)
-    grounder = Grounder(load_model(find_model(name), device))
-    for part in grounder.encoders.parts.values():
-        if precision != "auto" and isinstance(part, Detector | Backbone):
-            part.precision = precision
-    return ModelFinder(grounder, cache)
+    if name != "bundled" and snapshot(name, None, ("*.json",)).model_type == "grounding-dino":
+        return GroundingDino(snapshot(name, None), device, cache)
+    model = open_model(name, cache.runtime(device))
+    if precision != "auto":
+        model.set_precision(precision)
+    return ModelFinder(Grounder(model), cache)

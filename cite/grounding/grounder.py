@@ -1,38 +1,32 @@
 """Ground phrases in photos with a saved model."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import batched, chain, islice
 from os import PathLike
-from pathlib import Path
+from typing import Any, overload
 
-from torch import Tensor
+import numpy as np
+from PIL import Image
 
-from cite.boxes import HIT_IOU, Box
-from cite.datasets import Phrase
-from cite.errors import CiteError
-from cite.features.hub import download
-from cite.grounding.saved import WEIGHTS, Model, load_model
-from cite.images import PhotoLike, read_photo
-from cite.pipeline.batches import build_queries
-from cite.pipeline.cache import pack_regions, unpack_regions
-from cite.pipeline.phrase_store import LivePhrases
+from cite.errors import CiteError, PhotoError, catching
+from cite.features import Can
+from cite.grounding.loading import ModelName, open_model
+from cite.grounding.results import Hit, Hits, hits_of
+from cite.grounding.saved import Model
+from cite.images import PhotoLike
+from cite.pipeline.batches import MAX_PHOTOS, asking, build_queries
+from cite.pipeline.cache import Cache
+from cite.pipeline.lazy_photo import LazyPhoto
+from cite.pipeline.phrase_store import PhraseStore
+from cite.pipeline.region_store import live_regions
 from cite.regions import Regions
-from cite.runtime import choose_device
+from cite.runtime import EncoderPrecision, choose_device, map_on_cores
 from cite.words import normalise
 
-BUNDLED = Path(__file__).parent.parent / "bundled"
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 MAX_CHARACTERS = 10_000  # of a phrase or a caption
 PHRASES_AT_ONCE = 256  # also the most that one caption may have
-
-
-@dataclass(frozen=True)
-class Hit:
-    phrase: str
-    box: Box  # [x0, y0, x1, y1] in pixels of the upright photo
-    score: float  # for a phrase's best box, the probability that the phrase is in the photo
-    present: bool  # whether the score reaches the model's threshold
 
 
 @dataclass(frozen=True)
@@ -40,73 +34,142 @@ class EncodedPhoto:
     """A photo after the costly step. Give it to `ground` as often as you like."""
 
     regions: Regions = field(repr=False)
-    grounder: "Grounder" = field(repr=False)
+    grounder: Grounder = field(repr=False)
+    photo: PhotoLike = field(repr=False)
+
+
+type Photo = PhotoLike | EncodedPhoto
+type Texts = str | Iterable[str]
+
+
+@dataclass(frozen=True)
+class Question:
+    phrases: list[str]
+    caption: str = ""
 
 
 class Grounder:
     def __init__(self, model: Model) -> None:
-        if model.encoders is None:
+        if Can.ENCODE_PHOTOS not in model.source.can:
             raise CiteError(
-                "This model was trained on HDF5 features, so it has no encoders and cannot ground "
-                "a photo. Evaluate it with dataset=hdf5, or train one from photos."
+                "This model was trained on stored features, so it has no encoders and cannot "
+                "ground a photo. Evaluate it with dataset=hdf5, or train one from photos."
             )
         self.model = model
-        self.encoders = model.encoders
 
     @property
     def threshold(self) -> float:
-        """The score under which a phrase counts as absent."""
+        """The `presence` under which a phrase counts as absent."""
         return self.model.config.calibration.threshold
 
-    def encode(self, photo: PhotoLike) -> EncodedPhoto:
-        photo_id = Path(photo).stem if isinstance(photo, str | PathLike) else "<a photo's name>"
-        regions = self.encoders.encode_photo(read_photo(photo), photo_id)
-        # Rounded as in the cache that the model was trained and measured on.
-        return EncodedPhoto(unpack_regions(pack_regions(regions, self.model.config.storage)), self)
+    def encode(self, photo: Photo) -> EncodedPhoto:
+        """Do the costly step once, for a photo that `ground` will be asked about several times."""
+        if not isinstance(photo, EncodedPhoto):
+            regions = live_regions(self.model.source, LazyPhoto(photo), self.model.config.storage)
+            return EncodedPhoto(regions, self, photo)
+        if photo.grounder is not self:
+            raise CiteError("This photo was encoded by another grounder. Encode it with this one.")
+        return photo
 
+    @overload
+    def ground(  # type: ignore[overload-overlap]
+        self, photo: Photo, phrases: Texts, caption: str | None = None, top: int = 1
+    ) -> Hits: ...
+
+    @overload
     def ground(
         self,
-        photo: PhotoLike | EncodedPhoto,
-        phrases: str | Iterable[str],
-        caption: str | None = None,
+        photo: Iterable[Photo],
+        phrases: Texts | Iterable[Iterable[str]],
+        caption: str | Sequence[str | None] | None = None,
         top: int = 1,
-    ) -> list[Hit]:
-        """Each phrase's best box, in the order given; with `top`, up to so many distinct boxes.
+    ) -> list[Hits]: ...
 
-        Phrases are answered independently, unless `caption` is the sentence that they come from.
+    def ground(self, photo: Any, phrases: Any, caption: Any = None, top: int = 1) -> Any:
+        """Find each phrase's best box.
+
+        Args:
+            photo: A path, a PIL image, an array or an encoded photo; or a list of them.
+            phrases: What to find. With a list of photos, also a list of phrases for each.
+            caption: The sentence that the phrases come from; with a list of photos, also one for
+                each. Without it, phrases are answered independently.
+            top: Give up to so many distinct boxes for each phrase, best first.
+
+        Returns:
+            The hits, in the order of the phrases. For a list of photos, a list of those.
+
+        Example:
+            for hit in cite.load().ground("photo.jpg", ["a man", "a red hat"]):
+                print(hit.phrase, hit.box, hit.score, hit.present)
         """
-        texts = check_request(phrases, caption, top)
-        encoded = photo if isinstance(photo, EncodedPhoto) else self.encode(photo)
-        if encoded.grounder is not self:
-            raise CiteError("This photo was encoded by another grounder. Encode it with this one.")
-        hits = []
-        for start in range(0, len(texts), PHRASES_AT_ONCE):
-            asked = [
-                Phrase(text, [], caption=caption or "")
-                for text in texts[start : start + PHRASES_AT_ONCE]
-            ]
-            queries = build_queries([encoded.regions], [asked], LivePhrases(self.encoders))
-            answers = self.model.answer(queries, with_captions=bool(caption))
-            for phrase, boxes, logits in zip(asked, *answers, strict=True):
-                kept = _best_distinct(boxes, logits, top)
-                scores = self.model.config.calibration.scores(logits[kept]).tolist()
-                hits += [
-                    Hit(phrase.text, tuple(box), score, score >= self.threshold)
-                    for box, score in zip(boxes[kept].tolist(), scores, strict=True)
-                ]
-        return hits
+        single = isinstance(photo, str | bytes | PathLike | Image.Image | np.ndarray | EncodedPhoto)
+        if single or not isinstance(photo, Iterable):
+            photos, questions = [photo], [check_question(phrases, caption, top)]
+        else:
+            photos = list(photo)
+            questions = _questions_for(len(photos), phrases, caption, top)
+        results = []
+        for outcome in self.stream(photos, questions, top):
+            if isinstance(outcome, PhotoError):
+                raise outcome
+            results.append(outcome)
+        return results[0] if single else results
+
+    def stream(
+        self, photos: Sequence[Photo], questions: Sequence[Question], top: int = 1
+    ) -> Iterator[Hits | PhotoError]:
+        """Each photo's hits, or why it has none. Only one batch's features are held at a time."""
+        self.model.source.prepare()  # here, with all the cores
+        store = PhraseStore(self.model.source)
+        most = max((len(question.phrases) for question in questions), default=0)
+        size = min(MAX_PHOTOS, PHRASES_AT_ONCE // max(1, most)) or 1
+        encoded = zip(map_on_cores(catching(self.encode), photos), questions, strict=True)
+        for batch in batched(encoded, size, strict=False):
+            readable = [(p, question) for p, question in batch if not isinstance(p, PhotoError)]
+            store.remember(phrase for _, question in readable for phrase in question.phrases)
+            found = self.answer([(p.regions, question) for p, question in readable], store, top)
+            for photo, _ in batch:
+                yield photo if isinstance(photo, PhotoError) else Hits(next(found), photo.photo)
+
+    def answer(
+        self, asked: Sequence[tuple[Regions, Question]], store: PhraseStore, top: int = 1
+    ) -> Iterator[list[Hit]]:
+        """The hits for each photo's question. Long questions are taken in rounds."""
+        hits: list[list[Hit]] = [[] for _ in asked]
+        longest = max((len(question.phrases) for _, question in asked), default=0)
+        for start in range(0, longest, PHRASES_AT_ONCE):
+            samples = {
+                place: asking(texts, question.caption)
+                for place, (_, question) in enumerate(asked)
+                if (texts := question.phrases[start : start + PHRASES_AT_ONCE])
+            }
+            photos = [asked[place][0] for place in samples]
+            queries = build_queries(photos, list(samples.values()), store)
+            outputs = self.model.outputs(queries).with_captions()
+            found = iter(hits_of(queries.mentions, self.model.decode(outputs, top, distinct=True)))
+            for place, sample in samples.items():
+                hits[place] += chain(*islice(found, len(sample.phrases)))
+        return iter(hits)
 
 
-def _best_distinct(boxes: Tensor, logits: Tensor, count: int) -> Tensor:
-    if count == 1:  # which spares the import
-        return logits.argmax(0, keepdim=True)
-    from torchvision.ops import nms
+def _questions_for(count: int, phrases: Any, caption: Any, top: int) -> list[Question]:
+    listed = _listed(phrases)
+    shared = not listed or not all(isinstance(item, list | tuple) for item in listed)
+    captions = caption if isinstance(caption, list | tuple) else [caption] * count
+    each = [listed] * count if shared else listed
+    for name, given in {"lists of phrases": each, "captions": captions}.items():
+        if len(given) != count:
+            raise CiteError(f"There are {count} photos, but {len(given)} {name}.")
+    return [check_question(*pair, top) for pair in zip(each, captions, strict=True)]
 
-    return nms(boxes, logits, HIT_IOU)[:count]
+
+def _listed(phrases: object) -> list:
+    several = isinstance(phrases, Iterable) and not isinstance(phrases, str | bytes)
+    return list(phrases) if several else [phrases]  # type: ignore[call-overload]
 
 
-def check_request(phrases: str | Iterable[str], caption: str | None, top: int) -> list[str]:
-    texts = [phrases] if isinstance(phrases, str) else list(phrases)
+def check_question(phrases: Texts, caption: str | None, top: int) -> Question:
+    texts = _listed(phrases)
     for number, text in enumerate(texts, start=1):
         check_text(text, f"Phrase {number}")
         if not normalise(text):
@@ -117,7 +180,7 @@ def check_request(phrases: str | Iterable[str], caption: str | None, top: int) -
             raise CiteError(f"A caption can have at most {PHRASES_AT_ONCE} phrases.")
     if not isinstance(top, int) or top < 1:
         raise CiteError(f"top must be a whole number of at least 1, not {top!r}.")
-    return texts
+    return Question(texts, caption or "")
 
 
 def check_text(text: object, name: str) -> None:
@@ -129,21 +192,21 @@ def check_text(text: object, name: str) -> None:
         raise CiteError(f"{name} is not valid Unicode. Check the encoding that it was typed in.")
 
 
-def find_model(source: str | PathLike[str] | None) -> Path:
-    """The folder for a path, a hub id, or the bundled model (None or "bundled")."""
-    if source is None:
-        return BUNDLED
-    path = Path(source).expanduser()
-    if path.exists():
-        return path
-    if source == "bundled":
-        return BUNDLED
-    # "runs/typo" is a mistyped path, not somebody's repository, if there is a folder "runs".
-    if isinstance(source, str) and HUB_ID.fullmatch(source) and not path.parent.exists():
-        return download(source, None, ("*", WEIGHTS))
-    raise CiteError(f"{path} does not exist. Give a run's model/ folder, or a hub id.")
+def load(
+    source: ModelName = None, device: str = "auto", precision: EncoderPrecision | None = None
+) -> Grounder:
+    """Load a model to ground phrases with.
 
+    Args:
+        source: A model folder, a run folder or a hub id, also of a bare OWL-ViT or OWLv2.
+            By default the bundled model.
+        device: auto, cpu, cuda or cuda:N.
+        precision: auto, float32, bfloat16 or int8, in place of the model's own setting.
 
-def load(source: str | PathLike[str] | None = None, device: str = "auto") -> Grounder:
-    """Load the bundled model, a model folder, or a model on the Hugging Face hub."""
-    return Grounder(load_model(find_model(source), choose_device(device)))
+    Example:
+        grounder = cite.load("google/owlvit-base-patch32", precision="float32")
+    """
+    model = open_model(source, Cache().runtime(choose_device(device)))
+    if precision and not model.set_precision(precision) and precision not in ("auto", "float32"):
+        raise CiteError(f"This model's encoders cannot run in {precision}.")
+    return Grounder(model)

@@ -1,8 +1,8 @@
 """The folder that a run writes to, which no other run may overwrite."""
 
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,16 @@ import yaml
 from filelock import FileLock, Timeout
 
 from cite.errors import CiteError, DamagedFileError, first_few, reason
+from cite.features.encoders import REGISTRIES as ENCODER_REGISTRIES
 from cite.storage import PARTIAL_SUFFIX, replacing
 
 MODEL, SETTINGS, CHECKPOINT, LOGS = "model", "config.yaml", "last.ckpt", "logs"
 METRICS, PREDICTIONS, EXAMPLES = "metrics.json", "predictions.jsonl", "examples.png"
+TUNED_BACKBONE = "backbone.safetensors"  # until the saved model has its copy
+LOCK = ".cite.lock"
+RESULTS = (METRICS, MODEL, CHECKPOINT)
+# Without the file that a run writes earlier, these are somebody else's.
+WRITTEN_AFTER = {PREDICTIONS: MODEL, EXAMPLES: MODEL, TUNED_BACKBONE: CHECKPOINT}
 NO_EFFECT = ("run_dir", "cache_dir", "logger")  # on a run's result
 
 
@@ -23,8 +29,11 @@ class AlreadyFinished(CiteError):
 
 @contextmanager
 def claim(folder: Path, settings: Mapping[str, Any] | None = None) -> Iterator[None]:
-    """Hold the folder for one run. Only a run with the same `settings` may continue another."""
-    lock = FileLock(folder / ".lock", timeout=0)
+    """Hold the folder for one run. Only a run with the same `settings` may continue another.
+
+    No file that is already there is replaced, unless it is that earlier run's.
+    """
+    lock = FileLock(folder / LOCK, timeout=0)
     _check_contents(folder, settings)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -33,14 +42,21 @@ def claim(folder: Path, settings: Mapping[str, Any] | None = None) -> Iterator[N
         raise CiteError(f"Another run is writing to {folder}. Choose another run_dir.") from None
     except OSError as error:
         raise CiteError(f"Cannot write to run_dir={folder}: {error.strerror}.") from error
+    recorded = False
     try:
         _check_contents(folder, settings)
         for leftover in folder.glob(f".{'[0-9a-f]' * 32}{PARTIAL_SUFFIX}"):  # of a killed run
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        if settings and not (folder / SETTINGS).exists():
+            write_settings(folder, settings)
+            recorded = True
         yield
     finally:
+        # A run that failed with nothing to lose leaves the folder free for other settings.
+        if recorded and not _held(folder, RESULTS):
+            (folder / SETTINGS).unlink(missing_ok=True)
         lock.release()
-        (folder / ".lock").unlink(missing_ok=True)
+        (folder / LOCK).unlink(missing_ok=True)
 
 
 def write_settings(folder: Path, settings: Mapping[str, Any]) -> None:
@@ -52,43 +68,80 @@ def write_settings(folder: Path, settings: Mapping[str, Any]) -> None:
 def read_settings(folder: Path) -> dict[str, Any]:
     """The settings that decide a run's result, by their dotted keys. Nothing is interpolated."""
     try:
-        return deciding(yaml.safe_load((folder / SETTINGS).read_bytes()))
-    except (OSError, yaml.YAMLError, AttributeError) as error:
-        raise DamagedFileError(f"Cannot read {folder / SETTINGS}: {reason(error)}.") from error
+        return deciding(_upgraded(yaml.safe_load((folder / SETTINGS).read_bytes())))
+    except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+        raise DamagedFileError(f"{folder / SETTINGS} is not a run's ({reason(error)}).") from error
 
 
-def deciding(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def _upgraded(settings: dict[str, Any]) -> dict[str, Any]:
+    """Up to 0.2.0, a detector or stored features stood in each of the encoders' three groups."""
+    if "features" in settings:
+        return settings
+    source = settings["regions"]["name"]
+    if source not in ("detector", "stored"):
+        return settings | {"features": {"name": "encoders"}}
+    kept = {key: value for key, value in settings.items() if key not in ENCODER_REGISTRIES}
+    return kept | {"features": {"name": source}}
+
+
+def with_recorded_vectors(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A run of recipe=demo that 0.2.0 began goes on with the word vectors of that release."""
+    if settings.get("text", {}).get("vectors") == "contexts":
+        with suppress(DamagedFileError):
+            if read_settings(folder).get("text.vectors") == "captions":
+                return settings | {"text": settings["text"] | {"vectors": "captions"}}
+    return settings
+
+
+def deciding(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With the defaults of what a component's config leaves out."""
+    complete = {key: value for key, value in settings.items() if key not in NO_EFFECT}
+    for group, registry in ENCODER_REGISTRIES.items():
+        if kind := registry.classes.get(settings.get(group, {}).get("name")):
+            complete[group] = kind.defaults() | settings[group]
+    return dotted(complete)
+
+
+def dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        if isinstance(value, Mapping):
-            flat |= deciding(value, f"{prefix}{key}.")
-        elif f"{prefix}{key}" not in NO_EFFECT:
-            flat[f"{prefix}{key}"] = value
+        name = f"{prefix}{key}"
+        flat |= dotted(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
     return flat
 
 
+def _held(folder: Path, names: Sequence[str]) -> list[str]:
+    return [name for name in names if (folder / name).exists(follow_symlinks=False)]
+
+
 def _check_contents(folder: Path, settings: Mapping[str, Any] | None) -> None:
-    held = [
-        name for name in (METRICS, MODEL, CHECKPOINT, "config.json") if (folder / name).exists()
-    ]
-    if not held:
+    def refusal(name: str, kind: type[CiteError] = CiteError) -> CiteError:
+        return kind(
+            f"{folder} already holds {name}, and such files are never overwritten. "
+            "Choose another run_dir."
+        )
+
+    held = _held(folder, (*RESULTS, "config.json", PREDICTIONS, EXAMPLES, TUNED_BACKBONE, SETTINGS))
+    if not held or (settings is None and held == [SETTINGS]):  # an evaluation writes no settings
         return
-    occupied = (
-        f"{folder} already holds a run's results ({held[0]}), and they are never overwritten. "
-        "Choose another run_dir."
-    )
-    if settings is None or not (folder / SETTINGS).exists():
-        raise CiteError(occupied)
-    before, now = read_settings(folder), deciding(settings)
+    if settings is None or SETTINGS not in held:
+        raise refusal(held[0])
+    try:
+        before, now = read_settings(folder), deciding(settings)
+    except DamagedFileError:
+        raise refusal(held[0]) from None
     changed = [
         f"{key}={before.get(key)} (now {now.get(key)})"
         for key in before | now
         if before.get(key) != now.get(key)
     ]
     if METRICS in held:
-        raise (CiteError if changed else AlreadyFinished)(occupied)
+        raise refusal(METRICS, CiteError if changed else AlreadyFinished)
     if changed:
         raise CiteError(
             f"{folder} holds an unfinished run with different settings: {first_few(changed)}. "
             "Repeat that run's command to continue it, or choose another run_dir."
         )
+    for name, earlier in WRITTEN_AFTER.items():
+        if name in held and earlier not in held:
+            raise refusal(name)

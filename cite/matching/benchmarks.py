@@ -39,7 +39,7 @@ class Retrieval(NamedTuple):
     photos: list[Path]
     captions: list[tuple[str, int]]  # each with its photo's place
 
-    def as_in_the_paper(self, seed: int) -> "Retrieval":
+    def as_in_the_paper(self, seed: int) -> Retrieval:
         """Up to 1,000 of the photos, with one caption each."""
         chance, by_photo = random.Random(seed), defaultdict(list)
         for caption, place in self.captions:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import torch
 
-from cite.errors import CiteError, missing_extra, reason
+from cite.errors import CiteError, import_extra, reason
 from cite.features.hub import PATTERNS, load_pretrained, snapshot
 
 Messages = list[dict[str, str]]
@@ -28,10 +28,7 @@ class Endpoint:
     """Time-outs, rate limits and server errors are retried a few times, with growing waits."""
 
     def __init__(self, url: str, model: str, timeout: float = 60) -> None:
-        try:
-            import openai
-        except ImportError as error:
-            raise missing_extra("A language model's endpoint", "llm") from error
+        openai = import_extra("openai", "A language model's endpoint", "llm")
         address = urlsplit(url)
         if address.scheme not in ("http", "https") or "@" in address.netloc or address.query:
             raise CiteError(
@@ -64,12 +61,12 @@ class Endpoint:
             problem = f"could not be reached, {tries}. Check that it is running"
         except openai.RateLimitError:
             problem = f"was over its rate limit, {tries}. Run again later: replies are cached"
-        except (openai.AuthenticationError, openai.PermissionDeniedError):
+        except openai.AuthenticationError, openai.PermissionDeniedError:
             problem = f"refused the key. Set {KEY_VARIABLE}"
         except openai.APIStatusError as error:
             said = reason(error).replace(self.client.api_key, "(the key)")[:300]
             problem = f"failed ({said})"
-        except (openai.OpenAIError, AttributeError, IndexError, TypeError, ValueError):
+        except openai.OpenAIError, AttributeError, IndexError, TypeError, ValueError:
             problem = "did not answer as a chat endpoint does. Its URL usually ends in /v1"
         # Outside the handlers, so that no traceback holds a reply that may quote the key.
         raise CiteError(f"The language model at {self.url} {problem}.")

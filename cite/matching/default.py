@@ -7,7 +7,7 @@ from statistics import fmean
 
 import torch
 
-from cite.grounding.detectors import Found
+from cite.grounding.results import Hit
 from cite.matching.methods import Evidence, Match, Method, Part, cosine, missing_parts
 from cite.matching.parts import Parts
 from cite.matching.tagger import PREPOSITIONS
@@ -48,7 +48,7 @@ class Calibrated(Method):
         verbs = [word for word in starts if word not in PREPOSITIONS]
         return [" ".join([parts.entities[0].phrase, *verbs[:1]])]
 
-    def views(self, parts: Parts, found: Sequence[Found]) -> list[View]:
+    def views(self, parts: Parts, found: Sequence[Hit]) -> list[View]:
         return [MIRRORED, cropped(found[0].box)] if self.texts(parts) else [MIRRORED]
 
     def score(self, evidence: Evidence) -> Match:
@@ -63,10 +63,10 @@ class Calibrated(Method):
         score -= evidence.of_photo[self]
 
         entities = tuple(
-            Part(entity.phrase, found.box if found.present else None, found.score)
+            Part(entity.phrase, found.box if found.present else None, found.presence)
             for entity, found in zip(evidence.parts.entities, evidence.found, strict=True)
         )
-        score -= MISSING_WEIGHT * sum(1 - found.score for found in evidence.found)
+        score -= MISSING_WEIGHT * sum(1 - found.presence for found in evidence.found)
         return Match(score, alone, entities, notes=missing_parts(evidence))
 
     def _ease(self, evidence: Evidence) -> float:

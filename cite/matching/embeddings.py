@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
 
 from torch import Tensor
 
+from cite.images import fit_longer_side
 from cite.matching.encoders import DualEncoder
 from cite.matching.views import View, render
 from cite.pipeline.cache import Cache, entry_path, read_entry
@@ -18,14 +18,18 @@ WORKING_SIDE = 1536  # larger photos are scaled down before their views are cut
 AT_ONCE = {"cpu": (8, 2)}  # texts and views: on a CPU, few enough to stay in its cache
 MANY_AT_ONCE = (256, 64)
 
-Key = TypeVar("Key")
-
 
 class Embeddings:
     def __init__(self, encoder: DualEncoder, cache: Cache) -> None:
         self.encoder = encoder
         self.group = cache.group("embeddings", encoder.identity())
         self.texts_at_once, self.views_at_once = AT_ONCE.get(encoder.device.type, MANY_AT_ONCE)
+        self.kept: dict[str, Tensor] = {}
+
+    def held(self, texts: Iterable[str]) -> dict[str, Tensor]:
+        """As `texts`, for the few that every match needs. They stay in memory."""
+        self.kept |= self.texts(text for text in texts if text not in self.kept)
+        return self.kept
 
     def texts(self, texts: Iterable[str]) -> dict[str, Tensor]:
         """Each (D,). Letter case and spacing do not matter."""
@@ -46,7 +50,9 @@ class Embeddings:
         paths = {view: entry_path(self.group, digest(key, view)) if key else None for view in views}
 
         def encode(batches: list[list[View]]) -> Iterator[Tensor]:
-            small, size = photo.at_most(WORKING_SIDE), photo.read().size
+            small, size = photo.read(), photo.read().size
+            if max(size) > WORKING_SIDE:
+                small = fit_longer_side(small, WORKING_SIDE)
             self.encoder.prepare()
             pad = self.encoder.crops_centre
             for batch in batches:
@@ -55,7 +61,7 @@ class Embeddings:
         return _through_cache(paths, encode, self.views_at_once)
 
 
-def _through_cache(
+def _through_cache[Key](
     paths: Mapping[Key, Path | None],
     encode: Callable[[list[list[Key]]], Iterable[Tensor]],
     at_once: int,

@@ -4,16 +4,18 @@ import json
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
-from cite.errors import CiteError, missing_extra, reason
+from cite.errors import CiteError, import_extra, reason
+from cite.features.frozen import Frozen, freeze
 from cite.features.hub import SMALL_FILES, Snapshot, load_pretrained, snapshot
-from cite.features.x86 import to_int8
-from cite.runtime import EncoderPrecision, choose_encoder_precision
+from cite.features.layers import Tower
+from cite.runtime import EncoderPrecision, Runtime, choose_encoder_precision
 
 DEFAULT_ENCODER = "google/siglip-base-patch16-224"
 # OpenAI's ResNet-50 is published for OpenCLIP, and not for transformers.
@@ -25,10 +27,13 @@ LOADING = threading.Lock()
 class DualEncoder(ABC):
     """Embeddings are not normalised. A photo has several in BLIP-2, and the best one counts."""
 
-    def __init__(self, hub: Snapshot, device: torch.device, precision: EncoderPrecision) -> None:
+    quantises = False  # whether it is known to stay accurate in 8 bits
+
+    def __init__(self, hub: Snapshot, runtime: Runtime, precision: EncoderPrecision) -> None:
         self.hub = hub
-        self.device = device
-        self.precision = choose_encoder_precision(precision, device)
+        self.runtime = runtime
+        self.device = runtime.device
+        self.precision = choose_encoder_precision(precision, self.device, self.quantises)
         self.network: Any = None
         self.processor: Any = None  # for photos
         self.tokenizer: Any = None
@@ -36,16 +41,18 @@ class DualEncoder(ABC):
 
     def identity(self) -> dict[str, Any]:
         name = type(self).__name__
-        return {"name": name, "revision": self.hub.revision, "precision": self.precision}
+        return {
+            "name": name,
+            "revision": self.hub.revision,
+            "precision": self.precision,
+            "version": 2,
+        }
 
     def prepare(self) -> None:
         """Read the model, once, for whichever thread first meets something that is not cached."""
         with LOADING:
             if self.network is None:
-                network = self.load().float().eval().requires_grad_(False).to(self.device)
-                for layers in self.costly_layers(network) if self.precision == "int8" else ():
-                    to_int8(layers)
-                self.network = network
+                self.network = self.load().float().eval().requires_grad_(False).to(self.device)
 
     @torch.inference_mode()
     def photos(self, photos: Sequence[Image.Image]) -> Tensor:
@@ -65,10 +72,6 @@ class DualEncoder(ABC):
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self.precision == "bfloat16")
-
-    def costly_layers(self, network: Any) -> list[torch.nn.Module]:
-        """Those that are known to stay accurate in 8 bits."""
-        return []
 
     @abstractmethod
     def load(self) -> Any:
@@ -129,12 +132,34 @@ class Clip(DualEncoder):
         return self.network.get_text_features(**tokens).pooler_output
 
 
+class FrozenLayers(nn.Module):
+    """Stands in for all of a tower's layers. They take one photo or text at a time."""
+
+    def __init__(self, frozen: Frozen) -> None:
+        super().__init__()
+        self.frozen = frozen
+
+    def forward(self, states: Tensor, *_: Any, **__: Any) -> Tensor:
+        return torch.cat([self.frozen(row[None].float()) for row in states])
+
+
 class Siglip(Clip):
     kind = "SiglipModel"
     padding = "max_length"  # as it was trained; its accuracy collapses otherwise
+    quantises = True
 
-    def costly_layers(self, network: Any) -> list[torch.nn.Module]:
-        return [network.vision_model.encoder.layers, network.text_model.encoder.layers]
+    def load(self) -> Any:
+        network = super().load()
+        if self.device.type == "cpu":
+            towers = {"vision": network.vision_model, "text": network.text_model}
+            for name, tower in towers.items():
+                tower.encoder.layers = nn.ModuleList([FrozenLayers(self._frozen(name, tower))])
+        return network
+
+    def _frozen(self, name: str, tower: Any) -> Frozen:
+        shape = (1, *tower.embeddings.position_embedding.weight.shape)
+        build = partial(Tower(tower.state_dict(), tower.config.to_dict()).layers, "encoder")
+        return freeze(build, shape, self.precision, self.runtime, self.identity() | {"stage": name})
 
     def embed_texts(self, texts: list[str]) -> Tensor:
         ids = self.tokens(texts, self.network.config.text_config)["input_ids"]
@@ -176,10 +201,7 @@ class Blip2(Clip):
 
 class OpenClip(DualEncoder):
     def load(self) -> Any:
-        try:
-            import open_clip
-        except ImportError as error:
-            raise missing_extra("An OpenCLIP model", "openclip") from error
+        open_clip = import_extra("open_clip", "An OpenCLIP model", "openclip")
         config = json.loads((self.hub.folder / OPEN_CLIP_CONFIG).read_bytes())
         text = config.get("model_cfg", {}).get("text_cfg", {})
         # OpenCLIP would hand these to transformers, whose options can run a repository's code.
@@ -213,7 +235,7 @@ FAMILIES: dict[str, type[DualEncoder]] = {
 }
 
 
-def load_encoder(name: str, device: torch.device, precision: EncoderPrecision) -> DualEncoder:
+def load_encoder(name: str, runtime: Runtime, precision: EncoderPrecision) -> DualEncoder:
     """From a hub name or a folder. The weights are read when they are first needed."""
     name = ALIASES.get(name, name)
     described = snapshot(name, None, ("*.json",))
@@ -226,5 +248,5 @@ def load_encoder(name: str, device: torch.device, precision: EncoderPrecision) -
     for kind, weights in sorted(choices, key=lambda c: not any(described.folder.glob(c[1]))):
         hub = snapshot(name, None, (*SMALL_FILES, weights))
         if any(hub.folder.glob(weights)):
-            return kind(hub, device, precision)
+            return kind(hub, runtime, precision)
     raise CiteError(f"{name} is not a CLIP, OpenCLIP, SigLIP, BLIP or BLIP-2 model with weights.")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from cite.bootstrap import interval, resampled_shares
 from cite.errors import CiteError, PhotoError, catching, first_few
-from cite.grounding.metrics import RESAMPLES
 from cite.images import photo_size
 from cite.matching.benchmarks import KINDS, Choice, Retrieval
 from cite.matching.matcher import Matcher, Query, make_query
@@ -134,24 +134,15 @@ def evaluate_retrieval(
 
 
 def paired_figures(hits: Mapping[str, np.ndarray], photos: np.ndarray) -> dict[str, dict[str, Any]]:
-    """Accuracy and the gain over the encoder alone, with 95% intervals from the same draws.
-
-    Photos are resampled, and a row counts as often as all of its `photos` (rows, 1 or 2) are drawn.
-    """
-    chance, count = np.random.default_rng(0), photos.max() + 1
-    outcomes = np.array(list(hits.values()), float)
-    draws: list[np.ndarray] = []
-    while len(draws) < RESAMPLES:
-        weights = np.bincount(chance.integers(count, size=count), minlength=count)[photos].prod(1)
-        if weights.any():
-            draws.append(outcomes @ weights / weights.sum())
-    resampled = dict(zip(hits, np.array(draws).T, strict=True))
+    """Accuracy and the gain over the encoder alone, with 95% intervals from the same draws."""
+    draws = resampled_shares(np.array(list(hits.values()), float), np.ones(len(photos)), photos)
+    resampled = dict(zip(hits, draws, strict=True))
     return {
         name: {
             "accuracy": float(hits[name].mean()),
-            "ci95": np.percentile(shares, [2.5, 97.5]).tolist(),
+            "ci95": interval(shares),
             "gain": float(hits[name].mean() - hits[BASELINE].mean()),
-            "gain_ci95": np.percentile(shares - resampled[BASELINE], [2.5, 97.5]).tolist(),
+            "gain_ci95": interval(shares - resampled[BASELINE]),
         }
         for name, shares in resampled.items()
     }

@@ -39,7 +39,7 @@ def fetch_photos(urls: Mapping[Path, str], allow_private: bool = False) -> dict[
             return str(error)
         except PhotoError:
             return "not a photo"
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return "unreachable"
         return "fetched"
 

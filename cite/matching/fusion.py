@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cite.boxes import enclose
-from cite.grounding.detectors import Found
+from cite.grounding.results import Hit
 from cite.matching.methods import Evidence, Match, Method, Part, cosine, missing_parts
 from cite.matching.parts import Parts
 from cite.matching.views import WHOLE, View, masked
@@ -30,7 +30,7 @@ class Fusion(Method):
             return [parts.triplet(relation) for relation in parts.relations]
         return [entity.phrase for entity in parts.entities] + [r.text for r in parts.relations]
 
-    def views(self, parts: Parts, found: Sequence[Found]) -> list[View]:
+    def views(self, parts: Parts, found: Sequence[Hit]) -> list[View]:
         """An entity's and then a relation's. The whole photo stands in for what was not found."""
         relations = () if self.per_triplet else parts.relations
         groups = [[one] for one in found] + [[found[at] for at in r.members] for r in relations]

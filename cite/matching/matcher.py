@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cite.errors import CiteError, PhotoError, catching
 from cite.grounding.detectors import DEFAULT_DETECTOR, Finder, load_finder
 from cite.grounding.grounder import check_text
-from cite.images import PhotoLike, photo_size, read_photo
+from cite.images import PhotoLike, photo_size
 from cite.matching.chat import Endpoint, LocalModel
 from cite.matching.default import Calibrated
 from cite.matching.embeddings import Embeddings
@@ -21,7 +21,7 @@ from cite.matching.prompting import Prompted
 from cite.matching.tagger import Tagger
 from cite.matching.views import WHOLE
 from cite.pipeline.cache import Cache
-from cite.pipeline.lazy_photo import LazyPhoto, Source
+from cite.pipeline.lazy_photo import LazyPhoto
 from cite.runtime import EncoderPrecision, choose_device, map_on_cores, progress
 from cite.words import normalise
 
@@ -68,7 +68,8 @@ class Matcher:
         if llm:
             chat = Endpoint(llm_url, llm, llm_timeout) if llm_url else LocalModel(llm, self.device)
             self.decomposer = Prompted(chat, self.cache)
-        self.embeddings = Embeddings(load_encoder(encoder, self.device, precision), self.cache)
+        runtime = self.cache.runtime(self.device)
+        self.embeddings = Embeddings(load_encoder(encoder, runtime, precision), self.cache)
 
     @cached_property
     def finder(self) -> Finder:
@@ -84,14 +85,13 @@ class Matcher:
         query = make_query(caption, triplets)
         if isinstance(photo, str | PathLike):
             photo_size(photo)  # a wrong name should not wait for the models
-        source = Path(photo) if isinstance(photo, str | PathLike) else read_photo(photo)
-        (scored,) = self.score([(source, [query])], [find_method(method)])
+        (scored,) = self.score([(photo, [query])], [find_method(method)])
         if isinstance(scored, PhotoError):
             raise scored
         return scored[query][0]
 
     def score(
-        self, asked: Sequence[tuple[Source, Sequence[Query]]], methods: Sequence[Method]
+        self, asked: Sequence[tuple[PhotoLike, Sequence[Query]]], methods: Sequence[Method]
     ) -> Iterator[Scored | PhotoError]:
         """For each photo, its queries' matches. Every pair is treated alike, and alone."""
         grounds = any(method.grounds for method in methods)
@@ -100,14 +100,14 @@ class Matcher:
         wanted = [query.caption for query in queries]
         for method in methods:
             wanted += [text for of_query in parts.values() for text in method.texts(of_query)]
-            wanted += method.fixed_texts()
-        texts = self.embeddings.texts(wanted)
+        fixed = self.embeddings.held(text for method in methods for text in method.fixed_texts())
+        texts = fixed | self.embeddings.texts(wanted)
         prompts = {query: [entity.phrase for entity in parts[query].entities] for query in queries}
         phrases = [phrase for prompt in prompts.values() for phrase in prompt]
         if phrases:
             self.finder.prepare(phrases)
 
-        def score_photo(job: tuple[Source, Sequence[Query]]) -> Scored:
+        def score_photo(job: tuple[PhotoLike, Sequence[Query]]) -> Scored:
             photo, own = LazyPhoto(job[0]), list(dict.fromkeys(job[1]))
             own_prompts = [prompts[query] for query in own]
             found = self.finder.find(photo, own_prompts) if phrases else [[] for _ in own]

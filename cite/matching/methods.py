@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cite.boxes import Box
-from cite.grounding.detectors import Found
+from cite.grounding.results import Hit
 from cite.matching.parts import Parts
 from cite.matching.views import WHOLE, View
 
@@ -33,10 +33,10 @@ class Match:
 class Evidence(NamedTuple):
     caption: str
     parts: Parts
-    found: Sequence[Found]  # an entity
+    found: Sequence[Hit]  # an entity
     texts: Mapping[str, Tensor]
     views: Mapping[View, Tensor]
-    of_photo: dict["Method", float]  # where a method may keep what holds for all of its captions
+    of_photo: dict[Method, float]  # where a method may keep what holds for all of its captions
 
     def cosine(self, view: View, text: str) -> float:
         return float(cosine(self.views[view], self.texts[text]))
@@ -60,7 +60,7 @@ class Method:
     def texts(self, parts: Parts) -> list[str]:
         return []
 
-    def views(self, parts: Parts, found: Sequence[Found]) -> list[View]:
+    def views(self, parts: Parts, found: Sequence[Hit]) -> list[View]:
         return []
 
     def score(self, evidence: Evidence) -> Match:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, StringConstraints
 
@@ -17,7 +17,6 @@ from cite.words import normalise
 
 ATTEMPTS = 3  # at a valid reply
 
-Result = TypeVar("Result")
 Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
 
 
@@ -111,7 +110,9 @@ class Prompted:
         )
         return Parts(tuple(entities), relations)
 
-    def _ask(self, opening: Messages, question: object, read: Callable[[Any], Result]) -> Result:
+    def _ask[Result](
+        self, opening: Messages, question: object, read: Callable[[Any], Result]
+    ) -> Result:
         asked = json.dumps(question, ensure_ascii=False)
         messages = [*opening, {"role": "user", "content": asked}]
         path = self.folder / f"{digest(messages)}.json"

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cite.errors import CiteError, PhotoError, catching
-from cite.images import photo_files
+from cite.images import photo_files, require_photos_in
 from cite.matching.matcher import Matcher, find_method, make_query
 from cite.matching.methods import Method
 from cite.matching.views import WHOLE
@@ -128,8 +128,7 @@ class PhotoIndex:
 
 
 def scan(folder: Path) -> dict[str, Stamp]:
-    if not folder.is_dir():
-        raise CiteError(f"{folder} is not a folder.")
+    require_photos_in(folder)
     root = os.fspath(folder)
     start, stamps = len(root.rstrip(os.sep)) + 1, {}
     for entry in photo_files(root):
@@ -137,8 +136,6 @@ def scan(folder: Path) -> dict[str, Stamp]:
         stamps[entry.path[start:]] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
         if len(stamps) > MAX_PHOTOS:
             raise CiteError(f"{root} holds more than {MAX_PHOTOS:,} photos. Search a part.")
-    if not stamps:
-        raise CiteError(f"{folder} holds no photos.")
     return stamps
 
 

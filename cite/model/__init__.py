@@ -1,21 +1,12 @@
-"""Plain `nn.Module`s: networks, concept embeddings, assignments and losses."""
+"""Plain `nn.Module`s and functions: networks, assignments, criteria and decoding."""
 
-from cite.model import ranker, similarity
+from cite.model import ranker, similarity, zero_shot
 from cite.model.assignments import ASSIGNMENTS, Assigner, Assignment, TrainingPhrases
-from cite.model.base import NETWORKS, Architecture, Network
-from cite.model.records import Answers, Pairs, Queries
+from cite.model.base import NETWORKS, Architecture, Criterion, Losses, Network
+from cite.model.decoding import Answers, Calibration, decode
+from cite.model.records import Outputs, Pairs, Queries, Sizes
 
-__all__ = [
-    "ASSIGNMENTS",
-    "NETWORKS",
-    "Answers",
-    "Architecture",
-    "Assigner",
-    "Assignment",
-    "Network",
-    "Pairs",
-    "Queries",
-    "TrainingPhrases",
-    "ranker",
-    "similarity",
-]
+__all__ = ["ASSIGNMENTS", "Assigner", "Assignment", "TrainingPhrases"]
+__all__ += ["NETWORKS", "Architecture", "Criterion", "Losses", "Network"]
+__all__ += ["Answers", "Calibration", "Outputs", "Pairs", "Queries", "Sizes", "decode"]
+__all__ += ["ranker", "similarity", "zero_shot"]

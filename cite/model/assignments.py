@@ -32,6 +32,8 @@ class ConceptWeights(NamedTuple):
 class Assigner(nn.Module, ABC):
     """Its state is in `state_dict`, so it is saved with the network."""
 
+    reads_text = False  # whether the weights come from a phrase's letters, which ONNX cannot read
+
     def fit(self, phrases: TrainingPhrases) -> None:
         """Learn whatever stays fixed during training."""
 
@@ -41,10 +43,6 @@ class Assigner(nn.Module, ABC):
     def penalty(self, logits: Tensor) -> Tensor:
         """(N, K) -> (N,): what lambda multiplies. The paper's is the L1 norm."""
         return logits.abs().sum(1)
-
-    def mean_penalty(self, logits: Tensor | None, phrase_of: Tensor) -> Tensor | float:
-        """Over a batch's queries. Fixed assignments have none."""
-        return 0.0 if logits is None else self.penalty(logits)[phrase_of].mean()
 
 
 class Assignment(Component):
@@ -61,7 +59,7 @@ ASSIGNMENTS: Registry[Assignment] = Registry("assign")
 
 @ASSIGNMENTS.register("learned")
 class Learned(Assignment):
-    penalty: Literal["l1", "entropy"] = "l1"
+    penalty: Literal["l1", "entropy"] = "l1"  # model.l1 is its weight
     hard: bool = False  # attend to one embedding alone
 
     def build(self, concepts: int, phrase_size: int, hidden: int) -> Assigner:
@@ -101,12 +99,10 @@ class KMeans(Assignment):
 
 
 class NearestCentre(Assigner):
-    centres: Tensor
-
     def __init__(self, concepts: int, phrase_size: int, seed: int) -> None:
         super().__init__()
         self.seed = seed
-        self.register_buffer("centres", torch.zeros(concepts, phrase_size))
+        self.centres = nn.Buffer(torch.zeros(concepts, phrase_size))
 
     def fit(self, phrases: TrainingPhrases) -> None:
         from sklearn import cluster
@@ -152,6 +148,7 @@ class ByHash(Assigner):
         super().__init__()
         self.concepts = concepts
         self.seed = seed
+        self.reads_text = concepts > 1
 
     def forward(self, features: Tensor, texts: Sequence[str]) -> ConceptWeights:
         chosen = [int(digest(self.seed, text), 16) % self.concepts for text in texts]
@@ -184,6 +181,7 @@ class ByDictionary(Assigner):
     def __init__(self, concepts: int) -> None:
         super().__init__()
         self.concepts = concepts
+        self.reads_text = concepts > 1
         self.table: dict[str, Any] = {"categories": [], "phrases": {}, "heads": {}, "default": [0]}
 
     def fit(self, phrases: TrainingPhrases) -> None:

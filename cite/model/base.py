@@ -1,49 +1,76 @@
-"""What a grounding network must provide."""
+"""What a grounding network and its criterion must provide."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 from torch import Tensor, nn
 
+from cite.abilities import Can
+from cite.boxes import best_iou
 from cite.model.assignments import Assigner, Assignment
-from cite.model.records import Answers, Queries
+from cite.model.losses import ranking_loss
+from cite.model.records import Outputs, Queries, Sizes
 from cite.registry import Component, Registry
+
+type Losses = dict[str, Tensor]  # by name, each already weighted; training minimises their sum
 
 
 class Network(nn.Module, ABC):
     assigner: Assigner
 
+    @abstractmethod
+    def forward(self, queries: Queries) -> Outputs:
+        """Each query's candidates. `decode` turns them into answers."""
+
+    def forward_training(self, batch: Any) -> Any:
+        """What the criterion takes, if that is more than `forward` gives."""
+        return self(batch)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """The optimiser's groups, each with its weight decay."""
+        return [{"params": list(self.parameters()), "weight_decay": 0.0}]
+
     @property
     def reads_captions(self) -> bool:
         return False
 
-    @abstractmethod
-    def loss(self, batch: Any) -> Tensor: ...
+    def votes(self) -> bool:
+        """Whether overlapping candidates pool their probability in `decode`."""
+        return False
 
-    @abstractmethod
-    def answer(self, queries: Queries, with_captions: bool = False) -> Answers:
-        """Score each query's candidates. The network must be in evaluation mode."""
 
-    @abstractmethod
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        """The optimiser's groups, each with its weight decay."""
+class Criterion:
+    """The probability of a query's candidates should fall on those that hit its target."""
+
+    def __call__(self, outputs: Any, batch: Any) -> Losses:
+        overlaps = best_iou(outputs.boxes.detach(), batch.targets)
+        return {"ranking": ranking_loss(outputs.logits, overlaps, spread=0.5)}
 
 
 class Architecture(Component):
-    K: int = Field(default=4, ge=1, le=256, strict=True)
-    M: int = Field(default=256, ge=1, le=2048, strict=True)
+    K: int = Field(default=4, ge=1, le=256, strict=True)  # concept embeddings
+    M: int = Field(default=256, ge=1, le=2048, strict=True)  # values in each
     l1: float = Field(default=5e-5, ge=0)  # lambda, on the concept logits
     dropout: float = Field(default=0.0, ge=0, lt=1)
 
-    needs_detector: ClassVar[bool] = False  # it then trains on whole queries, not sampled pairs
+    # A training batch: `Queries`, sampled `Pairs`, or none for a network with nothing to learn.
+    trains_on: ClassVar[Literal["queries", "pairs"] | None] = "queries"
+    starts_well: ClassVar[bool] = False  # if so, the untrained network competes for best on val
+
+    @abstractmethod
+    def build(self, sizes: Sizes, assignment: Assignment) -> Network: ...
+
+    def criterion(self, assigner: Assigner) -> Criterion:
+        return Criterion()
+
+    def needs(self) -> dict[Can, str]:
+        """What the features must be able to do, and what to tell a user whose features cannot."""
+        return {}
 
     def departures(self) -> list[str]:
         """How the network's inputs differ from the paper's."""
         return []
-
-    @abstractmethod
-    def build(self, region_size: int, phrase_size: int, assignment: Assignment) -> Network: ...
 
 
 NETWORKS: Registry[Architecture] = Registry("model")

@@ -45,8 +45,12 @@ class ConceptEmbeddings(nn.Module):
 
     def forward(self, rows: Tensor, weights: Tensor) -> Tensor:
         """(N, H), (N, K) -> (N, M)."""
-        embeddings = self.each(rows)
-        return (embeddings * weights[:, :, None].to(embeddings.dtype)).sum(1)
+        return fuse(self.each(rows), weights)
+
+
+def fuse(embeddings: Tensor, weights: Tensor) -> Tensor:
+    """(..., K, M), (..., K) -> (..., M)."""
+    return (embeddings * weights[..., None].to(embeddings.dtype)).sum(-2)
 
 
 class BoxAttention(nn.Module):
@@ -67,8 +71,8 @@ class BoxAttention(nn.Module):
             self.project(tokens).unflatten(2, (3, self.HEADS, -1)).permute(2, 0, 3, 1, 4)
         )
         bias = (relations @ self.bias).permute(0, 3, 1, 2)
-        weights = (query @ key.mT * query.shape[-1] ** -0.5 + bias).softmax(3)
-        tokens = tokens + self.merge((weights @ value).transpose(1, 2).flatten(2))
+        seen = F.scaled_dot_product_attention(query, key, value, bias)
+        tokens = tokens + self.merge(seen.transpose(1, 2).flatten(2))
         return tokens + self.mix(tokens)
 
 

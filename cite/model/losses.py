@@ -21,7 +21,7 @@ def ranking_loss(logits: Tensor, overlaps: Tensor, spread: float) -> Tensor:
     answerable = hits.any(1)
     log_odds = logits.float().log_softmax(1)
     any_hit = -(log_odds + (overlaps * hits + 1e-6).log()).logsumexp(1)
-    each_hit = -(F.normalize(hits * overlaps**3, p=1) * log_odds).sum(1)
+    each_hit = -(F.normalize(hits * overlaps**3, p=1) * log_odds.where(hits, 0)).sum(1)
     losses = (1 - spread) * any_hit + spread * each_hit
     return (losses * answerable).sum() / answerable.sum().clamp_min(1)
 

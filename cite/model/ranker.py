@@ -1,6 +1,5 @@
 """A conditional head that re-ranks and corrects a frozen detector's shortlist."""
 
-from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -8,13 +7,13 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cite.boxes import area, best_iou, iou
-from cite.model.assignments import Assignment
-from cite.model.base import NETWORKS, Architecture, Network
+from cite.abilities import Can
+from cite.model.assignments import Assigner, Assignment
+from cite.model.base import NETWORKS, Architecture, Criterion, Network
 from cite.model.captions import JointScorer, find_mentions
-from cite.model.layers import Block, BoxAttention, ConceptEmbeddings, mlp, silent
-from cite.model.losses import box_loss, concept_overlap, logistic_loss, ranking_loss
-from cite.model.records import Answers, Queries
+from cite.model.criteria import RankerCriterion
+from cite.model.layers import Block, BoxAttention, ConceptEmbeddings, fuse, mlp, silent
+from cite.model.records import Outputs, Queries, RankerOutputs, Sizes
 from cite.model.shortlist import (
     CUES,
     GEOMETRY,
@@ -24,32 +23,37 @@ from cite.model.shortlist import (
     geometry,
     sides,
 )
-from cite.model.voting import vote
-from cite.words import foreign_to
+from cite.model.zero_shot import NEEDS_DETECTOR, detector_logits
 
 JOINT_CANDIDATES = 10
 SCORE_GAIN = 3  # lets a classifier that starts at zero reach the detector's scale in few steps
 LARGEST_MOVE = 0.49  # of an edge, in the box's own width or height
-BOX_WEIGHT, UNLIKELY_BOX_WEIGHT = 4, 0.02
-REGRESSED_IOU = 0.3  # a candidate this near its target learns to move onto it
 
 
 @NETWORKS.register("ranker")
 class Ranker(Architecture):
     M: int = Field(default=24, ge=1, le=512, strict=True)
-    shortlist: int = Field(default=20, ge=2, le=256)
-    unions: int = Field(default=9, ge=0)
-    layers: int = Field(default=2, ge=0, le=12)
-    regression: bool = True
-    joint: bool = True
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+    shortlist: int = Field(default=20, ge=2, le=256)  # boxes for each phrase
+    unions: int = Field(default=9, ge=0)  # running unions of the best boxes, for plural phrases
+    layers: int = Field(default=2, ge=0, le=12)  # of attention among the candidates
+    regression: bool = True  # correct the boxes, from the concept embeddings
+    joint: bool = True  # predict a caption's phrases together
     distinct: float = Field(default=0.0, ge=0)  # the weight of the term that keeps concepts apart
+    # Of the ranking loss: 0 rewards any hit, and 1 shares the reward among all hits.
     spread: float = Field(default=0.5, ge=0, le=1)
-    voting: bool = True
+    voting: bool = True  # average and rescore overlapping candidates
 
-    needs_detector: ClassVar[bool] = True
+    starts_well: ClassVar[bool] = True
 
-    def build(self, region_size: int, phrase_size: int, assignment: Assignment) -> Network:
-        return RankerNetwork(self, region_size, phrase_size, assignment)
+    def build(self, sizes: Sizes, assignment: Assignment) -> Network:
+        return RankerNetwork(self, sizes, assignment)
+
+    def criterion(self, assigner: Assigner) -> Criterion:
+        return RankerCriterion(assigner, self.l1, self.spread, self.distinct, self.regression)
+
+    def needs(self) -> dict[Can, str]:
+        return {Can.SCORE_REGIONS: NEEDS_DETECTOR.format(self.name)}
 
 
 class Embedded(NamedTuple):
@@ -82,17 +86,15 @@ class Ranking(NamedTuple):
 class RankerNetwork(Network):
     """Every correction starts at zero, so the untrained head answers as its detector does."""
 
-    def __init__(
-        self, settings: Ranker, region_size: int, phrase_size: int, assignment: Assignment
-    ) -> None:
+    def __init__(self, settings: Ranker, sizes: Sizes, assignment: Assignment) -> None:
         super().__init__()
         self.settings = settings
         hidden = 4 * settings.M
         self.dropout = nn.Dropout(settings.dropout)
-        self.region_branch = nn.Sequential(Block(region_size, hidden), nn.Linear(hidden, hidden))
+        self.region_branch = nn.Sequential(Block(sizes.region, hidden), nn.Linear(hidden, hidden))
         self.placement = nn.Linear(GEOMETRY, hidden)
         self.phrase_branch = nn.Sequential(
-            Block(phrase_size - region_size, 2 * hidden),
+            Block(sizes.embedding, 2 * hidden),
             self.dropout,
             nn.Linear(2 * hidden, hidden),
         )
@@ -108,7 +110,7 @@ class RankerNetwork(Network):
         self.classifier = silent(settings.M, 1)
         self.regressor = silent(settings.M, 4) if settings.regression else None
         self.joint = JointScorer(hidden) if settings.joint else None
-        self.assigner = assignment.build(settings.K, phrase_size, hidden)
+        self.assigner = assignment.build(settings.K, sizes.phrase, hidden)
 
     @property
     def reads_captions(self) -> bool:
@@ -124,17 +126,15 @@ class RankerNetwork(Network):
         scales = features.norm(dim=2).clamp_min(1e-6) * size**-0.5
         regions = self.region_branch(features.div_(scales[..., None]).flatten(0, 1))
         regions = regions.unflatten(0, boxes.shape[:2]) + self.placement(geometry(boxes))
-        text = F.layer_norm(queries.phrases[:, size:].float(), (queries.phrases.shape[1] - size,))
+        text = queries.phrases.embeddings.float()
+        text = F.layer_norm(text, text.shape[1:])
         return Embedded(features, scales, regions, boxes, self.phrase_branch(text))
 
     def detect(
         self, queries: Queries, embedded: Embedded, photo_of: Tensor, phrase_of: Tensor
     ) -> Detections:
-        with torch.autocast(photo_of.device.type, enabled=False):
-            keys = queries.phrases[phrase_of, : embedded.features.shape[2]].float()
-            detected = (
-                dot_with_regions(keys, embedded.features, photo_of) * embedded.scales[photo_of]
-            )
+        detected = detector_logits(queries.phrases, embedded.features, photo_of, phrase_of)
+        detected = detected * embedded.scales[photo_of]
         phrases = embedded.phrases[phrase_of]
         tuned_keys = self.retune(phrases) * phrases.shape[1] ** -0.5
         logits = detected + dot_with_regions(tuned_keys, embedded.regions, photo_of)
@@ -171,9 +171,9 @@ class RankerNetwork(Network):
         for layer in self.attention:
             tokens = layer(tokens, shortlist.relations)
 
-        weights, concept_logits = self.assigner(queries.phrases.float(), queries.texts)
+        weights, concept_logits = self.assigner(queries.phrases.vectors(), queries.texts)
         concepts = self.concepts.each(tokens.flatten(0, 1))
-        fused = (concepts.unflatten(0, tokens.shape[:2]) * weights[phrase_of, None, :, None]).sum(2)
+        fused = fuse(concepts.unflatten(0, tokens.shape[:2]), weights[phrase_of, None])
         boxes = shortlist.boxes
         if self.regressor:
             moves = self.regressor(fused).float().tanh()
@@ -184,11 +184,13 @@ class RankerNetwork(Network):
 
     def jointly(
         self, queries: Queries, embedded: Embedded, ranking: Ranking, pair_of: Tensor
-    ) -> Tensor:
+    ) -> Tensor | None:
         """Each query's logits, given its caption. A phrase that is not in one keeps its own."""
+        if not self.joint:
+            return None
         logits = ranking.logits[pair_of]
         mentions = find_mentions(queries)
-        if not self.joint or not mentions.queries:
+        if not mentions.queries:
             return logits
         rows = torch.tensor(mentions.queries, device=logits.device)
         top, best = logits[rows].topk(min(JOINT_CANDIDATES, logits.shape[1]))
@@ -202,68 +204,40 @@ class RankerNetwork(Network):
         updated = (top + changes).log_softmax(1) + top.logsumexp(1, keepdim=True)
         return logits.index_put((rows[:, None], best), updated)
 
-    def loss(self, queries: Queries) -> Tensor:
+    def forward(self, queries: Queries) -> Outputs:
         photo_of, phrase_of, pair_of = queries.distinct()
         embedded = self.embed(queries)
         detections = self.detect(queries, embedded, photo_of, phrase_of)
         ranking = self.rank(queries, embedded, detections, photo_of, phrase_of)
-        frames = _frames(queries)
-        targets, spread = queries.targets / frames, self.settings.spread
-
-        # The shortlist should hold the target, and the objects that a merged target is made of.
-        answers = torch.cat([targets, queries.parts / frames], dim=1)
-        useful = _best_overlap(embedded.boxes[queries.photo_of], answers)
-        total = ranking_loss(detections.logits[pair_of], useful, spread=1.0)
-
-        boxes, logits = ranking.boxes[pair_of], ranking.logits[pair_of]
-        overlaps = best_iou(boxes.detach(), targets)
-        total = total + ranking_loss(logits, overlaps, spread)
-        if self.joint:
-            joint_logits = self.jointly(queries, embedded, ranking, pair_of)
-            total = total + ranking_loss(joint_logits, overlaps, spread)
-        if self.regressor:
-            start, nearest = iou(ranking.proposed[pair_of], targets).max(2)
-            weights = (start >= REGRESSED_IOU) * (logits.detach().softmax(1) + UNLIKELY_BOX_WEIGHT)
-            wanted = targets.take_along_dim(nearest[..., None], 1)
-            total = total + BOX_WEIGHT * box_loss(boxes, wanted, weights)
-        if self.settings.distinct:
-            total = total + self.settings.distinct * concept_overlap(ranking.concepts)
-
-        own = torch.where(area(targets).amax(1) > 0, 1.0, -1.0)
-        foreign = self.detect(queries, embedded, *_foreign_pairs(queries)).presence
-        labels = torch.cat([own, -torch.ones_like(foreign)])
-        total = total + logistic_loss(torch.cat([detections.presence[pair_of], foreign]), labels)
-        return total + self.settings.l1 * self.assigner.mean_penalty(
-            ranking.concept_logits, queries.phrase_of
+        joint = self.jointly(queries, embedded, ranking, pair_of) if any(queries.captions) else None
+        return Outputs(
+            boxes=ranking.boxes[pair_of] * queries.frames(),
+            logits=ranking.logits[pair_of].log_softmax(1),
+            presence=detections.presence[pair_of],
+            caption_logits=None if joint is None else joint.log_softmax(1),
         )
 
-    @torch.no_grad()
-    def answer(self, queries: Queries, with_captions: bool = False) -> Answers:
-        """The best candidate's logit is that of the phrase being in the photo at all."""
-        return self.decide(queries, queries.distinct(), with_captions, self.votes())
+    def forward_training(self, batch: Queries) -> RankerOutputs:
+        photo_of, phrase_of, pair_of = batch.distinct()
+        embedded = self.embed(batch)
+        detections = self.detect(batch, embedded, photo_of, phrase_of)
+        ranking = self.rank(batch, embedded, detections, photo_of, phrase_of)
+        return RankerOutputs(
+            regions=embedded.boxes[batch.photo_of],
+            region_logits=detections.logits[pair_of],
+            proposed=ranking.proposed[pair_of],
+            boxes=ranking.boxes[pair_of],
+            logits=ranking.logits[pair_of],
+            caption_logits=self.jointly(batch, embedded, ranking, pair_of),
+            presence=detections.presence[pair_of],
+            foreign_presence=self.detect(batch, embedded, *batch.foreign_pairs()).presence,
+            concepts=ranking.concepts,
+            concept_logits=ranking.concept_logits,
+        )
 
     def votes(self) -> bool:
         """An untrained head has no probabilities to vote with, and must answer as the detector."""
         return self.settings.voting and bool(self.classifier.weight.any())
-
-    def decide(
-        self, queries: Queries, distinct: Sequence[Tensor], with_captions: bool, votes: bool
-    ) -> Answers:
-        photo_of, phrase_of, pair_of = distinct
-        embedded = self.embed(queries)
-        detections = self.detect(queries, embedded, photo_of, phrase_of)
-        ranking = self.rank(queries, embedded, detections, photo_of, phrase_of)
-        boxes = ranking.boxes[pair_of]
-        logits = (
-            self.jointly(queries, embedded, ranking, pair_of)
-            if with_captions
-            else ranking.logits[pair_of]
-        )
-        if votes:
-            with torch.autocast(boxes.device.type, enabled=False):
-                boxes, logits = vote(boxes, logits)
-        logits = logits - logits.amax(1, keepdim=True) + detections.presence[pair_of, None]
-        return Answers(boxes * _frames(queries), logits)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         matrices = [weight for weight in self.parameters() if weight.ndim > 1]
@@ -275,35 +249,3 @@ def _rows(table: Tensor, first: Tensor, second: Tensor) -> Tensor:
     """table[first[:, None], second], with a much cheaper backward pass."""
     flat = (first[:, None] * table.shape[1] + second).flatten()
     return table.flatten(0, 1).index_select(0, flat).unflatten(0, second.shape)
-
-
-def _frames(queries: Queries) -> Tensor:
-    """(Q, 1, 4): what turns each query's unit boxes into pixels."""
-    sizes = queries.targets.new_tensor([photo.size * 2 for photo in queries.photos])
-    return sizes[queries.photo_of, None]
-
-
-def _best_overlap(boxes: Tensor, answers: Tensor) -> Tensor:
-    """`best_iou`, without the work on padding: most queries have one or two answers."""
-    query, answer = (area(answers) > 0).nonzero(as_tuple=True)
-    overlaps = iou(answers[query, answer, None], boxes[query])[:, 0]
-    rows = query[:, None].expand_as(overlaps)
-    return boxes.new_zeros(boxes.shape[:2]).scatter_reduce(0, rows, overlaps, "amax")
-
-
-def _foreign_pairs(queries: Queries) -> tuple[Tensor, Tensor]:
-    """Each photo with the next photo's phrases, except those whose last word its own text uses."""
-    asked: list[set[int]] = [set() for _ in queries.photos]
-    texts: list[set[str]] = [set() for _ in queries.photos]
-    for photo, phrase, caption in zip(
-        queries.photo_of.tolist(), queries.phrase_of.tolist(), queries.captions, strict=True
-    ):
-        asked[photo].add(phrase)
-        texts[photo] |= {queries.texts[phrase], caption}
-    pairs = []
-    for photo, own in enumerate(texts):
-        is_foreign = foreign_to(own)
-        donor = sorted(asked[(photo + 1) % len(asked)] - asked[photo])
-        pairs += [(photo, phrase) for phrase in donor if is_foreign(queries.texts[phrase])]
-    photo_of, phrase_of = queries.photo_of.new_tensor(pairs).view(-1, 2).T
-    return photo_of, phrase_of

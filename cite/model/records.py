@@ -1,33 +1,50 @@
 """What networks take and give."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from cite.phrases import Phrases
 from cite.regions import Regions
+from cite.words import foreign_phrases
+
+
+class Sizes(NamedTuple):
+    """The numbers of values that the features have."""
+
+    region: int
+    embedding: int  # of a phrase
+    key: int = 0
+
+    @property
+    def phrase(self) -> int:
+        """Of `Phrases.vectors`."""
+        return self.key + self.embedding
 
 
 @dataclass
 class _Movable:
     def to(self, device: torch.device) -> Self:
         moved: dict[str, Any] = {}
-        for field in fields(self):
-            value = getattr(self, field.name)
+        for name, value in vars(self).items():
             if isinstance(value, Tensor):
-                moved[field.name] = value.to(device, non_blocking=True)
+                moved[name] = value.to(device, non_blocking=True)
+            elif isinstance(value, Phrases):
+                moved[name] = value.to(device)
             elif value and isinstance(value[0], Regions | Tensor):
-                moved[field.name] = [item.to(device) for item in value]
+                moved[name] = [item.to(device) for item in value]
         return replace(self, **moved)
 
     def pin_memory(self) -> Self:
         """Called by the data loader, so that the copy to a GPU need not be waited for."""
-        tensors = {name: v for name, v in vars(self).items() if isinstance(v, Tensor)}
-        pinned: dict[str, Any] = {name: value.pin_memory() for name, value in tensors.items()}
+        held = {name: v for name, v in vars(self).items() if isinstance(v, Tensor | Phrases)}
+        pinned: dict[str, Any] = {name: value.pin_memory() for name, value in held.items()}
         return replace(self, **pinned)
 
 
@@ -36,7 +53,8 @@ class Queries(_Movable):
     """Q phrases, each asked of one of some photos. A photo's queries are consecutive."""
 
     photos: list[Regions]
-    phrases: Tensor  # (distinct phrases, P)
+    origins: list[str]  # (photos) each one's data set in a mixture, or ""
+    phrases: Phrases  # the distinct ones
     texts: list[str]  # their canonical forms
     photo_of: Tensor  # (Q,) into `photos`
     phrase_of: Tensor  # (Q,) into `phrases`
@@ -45,6 +63,8 @@ class Queries(_Movable):
     # Padded with empty boxes, which overlap nothing. Only losses and metrics read these.
     targets: Tensor  # (Q, T, 4) pixels: the right answers
     parts: Tensor  # (Q, T', 4) pixels: the annotated boxes before merging
+    ignored: Tensor  # (Q, I, 4) pixels: regions, such as crowds, that count neither way
+    exhaustive: Tensor  # (photos,): whether a photo's labels list all its objects
 
     def __len__(self) -> int:
         return len(self.photo_of)
@@ -55,25 +75,52 @@ class Queries(_Movable):
         counts = self.photo_of.new_tensor([len(photo.boxes) for photo in self.photos])
         return boxes[self.photo_of], counts[self.photo_of]
 
+    def frames(self) -> Tensor:
+        """(Q, 1, 4): what turns each query's unit boxes into pixels."""
+        sizes = self.targets.new_tensor([photo.size * 2 for photo in self.photos])
+        return sizes[self.photo_of, None]
+
     def distinct(self) -> tuple[Tensor, Tensor, Tensor]:
         """The distinct (photo, phrase) pairs in photo order, and which of them each query is."""
+        if len(self) == 1:  # in shapes that an export can know
+            return self.photo_of, self.phrase_of, torch.zeros_like(self.photo_of)
         pairs, pair_of = (self.photo_of * len(self.texts) + self.phrase_of).unique(
             return_inverse=True
         )
         return pairs // len(self.texts), pairs % len(self.texts), pair_of
 
-    def select(self, rows: Tensor) -> "Queries":
+    def foreign_pairs(self) -> tuple[Tensor, Tensor]:
+        """Each photo with the foreign phrases of the next photo from its data set."""
+        asked: list[dict[str, int]] = [{} for _ in self.photos]
+        captions: list[set[str]] = [set() for _ in self.photos]
+        rows = zip(self.photo_of.tolist(), self.phrase_of.tolist(), self.captions, strict=True)
+        for photo, phrase, caption in rows:
+            asked[photo][self.texts[phrase]] = phrase
+            captions[photo].add(caption)
+        pairs = []
+        for photo, origin in enumerate(self.origins):
+            following = [*range(photo + 1, len(asked)), *range(photo + 1)]
+            donor = asked[next(other for other in following if self.origins[other] == origin)]
+            texts = foreign_phrases(donor.keys() - asked[photo], [*asked[photo], *captions[photo]])
+            pairs += sorted((photo, donor[text]) for text in texts)
+        photo_of, phrase_of = self.photo_of.new_tensor(pairs).view(-1, 2).T
+        return photo_of, phrase_of
+
+    def select(self, rows: Tensor) -> Queries:
         """Some of the queries, in ascending order, with only the photos that they ask of."""
         used, photo_of = self.photo_of[rows].unique(return_inverse=True)
         return replace(
             self,
             photos=[self.photos[place] for place in used.tolist()],
+            origins=[self.origins[place] for place in used.tolist()],
             photo_of=photo_of,
             phrase_of=self.phrase_of[rows],
             mentions=[self.mentions[row] for row in rows.tolist()],
             captions=[self.captions[row] for row in rows.tolist()],
             targets=self.targets[rows],
             parts=self.parts[rows],
+            ignored=self.ignored[rows],
+            exhaustive=self.exhaustive[used],
         )
 
 
@@ -83,7 +130,7 @@ class Pairs(_Movable):
 
     regions: Tensor  # (R, D)
     unit_boxes: Tensor  # (R, 4)
-    phrases: Tensor  # (distinct phrases, P)
+    phrases: Phrases  # the distinct ones
     texts: list[str]
     phrase_of: Tensor  # (Q,) each query's phrase
     pair_region: Tensor  # (N,)
@@ -96,7 +143,7 @@ class Pairs(_Movable):
     def __len__(self) -> int:
         return len(self.phrase_of)
 
-    def of_phrases(self, chosen: Tensor) -> "Pairs":
+    def of_phrases(self, chosen: Tensor) -> Pairs:
         """The pairs of the distinct phrases that a mask picks, and nothing of the others."""
         kept, renumbered = chosen[self.pair_phrase], chosen.cumsum(0) - 1
         used, pair_region = self.pair_region[kept].unique(return_inverse=True)
@@ -112,11 +159,42 @@ class Pairs(_Movable):
         )
 
 
-class Answers(NamedTuple):
-    boxes: Tensor  # (Q, C, 4) pixels
-    logits: Tensor  # (Q, C); -inf where a photo has fewer than C candidates
+class Outputs(NamedTuple):
+    """C candidates for each query."""
 
-    def best(self, count: int = 1) -> "Answers":
-        """The best candidates first. Of equals, the earlier proposal wins."""
-        order = self.logits.argsort(dim=1, descending=True, stable=True)[:, :count]
-        return Answers(self.boxes.take_along_dim(order[..., None], 1), self.logits.gather(1, order))
+    boxes: Tensor  # (Q, C, 4) pixels
+    # (Q, C): the log probability that each is right if the phrase is in the photo; -inf pads.
+    logits: Tensor
+    presence: Tensor  # (Q,): the logit of the phrase being in the photo
+    caption_logits: Tensor | None = None  # as `logits`, from a network that has read a caption
+
+    def with_captions(self) -> Outputs:
+        return self if self.caption_logits is None else self._replace(logits=self.caption_logits)
+
+    @classmethod
+    def independent(cls, boxes: Tensor, logits: Tensor) -> Outputs:
+        """From a network that judges each box by itself. The best one stands for presence."""
+        return cls(boxes, F.logsigmoid(logits), logits.amax(1))
+
+
+class PairLogits(NamedTuple):
+    """One network's opinion of a batch of `Pairs`."""
+
+    logits: Tensor
+    concept_logits: Tensor | None
+    pairs: Tensor | slice = slice(None)  # those that it was given
+
+
+class RankerOutputs(NamedTuple):
+    """Each stage of the ranker, for each query. Boxes are in [0, 1]."""
+
+    regions: Tensor  # (Q, R, 4): all the detector's boxes
+    region_logits: Tensor  # (Q, R)
+    proposed: Tensor  # (Q, C, 4): the shortlist
+    boxes: Tensor  # the same, corrected
+    logits: Tensor  # (Q, C)
+    caption_logits: Tensor | None
+    presence: Tensor  # (Q,)
+    foreign_presence: Tensor  # of `Queries.foreign_pairs`
+    concepts: Tensor  # (candidates, K, M)
+    concept_logits: Tensor | None

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from cite.errors import CiteError
 from cite.model.assignments import Assigner
 from cite.model.base import Network
-from cite.model.records import Answers, Pairs, Queries
+from cite.model.records import Outputs, PairLogits, Pairs, Queries
 
 
 class SeparateNetworks(Network):
@@ -22,26 +22,26 @@ class SeparateNetworks(Network):
         self.networks: Any = nn.ModuleList(networks)
         self.assigner = assigner
 
-    def loss(self, batch: Pairs) -> Tensor:
-        members = self.assigner(batch.phrases.float(), batch.texts).weights.T > 0
-        losses = [
-            network.loss(batch.of_phrases(chosen))
+    def forward_training(self, batch: Pairs) -> list[PairLogits]:
+        members = self.assigner(batch.phrases.vectors(), batch.texts).weights.T > 0
+        return [
+            outputs._replace(pairs=chosen[batch.pair_phrase])
             for network, chosen in zip(self.networks, members, strict=True)
             if chosen.any()
+            for outputs in network.forward_training(batch.of_phrases(chosen))
         ]
-        return torch.stack(losses).sum()
 
-    def answer(self, queries: Queries, with_captions: bool = False) -> Answers:
-        weights = self.assigner(queries.phrases.float(), queries.texts).weights[queries.phrase_of]
+    def forward(self, queries: Queries) -> Outputs:
+        weights = self.assigner(queries.phrases.vectors(), queries.texts).weights[queries.phrase_of]
         shares = weights / weights.sum(1, keepdim=True)
         boxes, counts = queries.proposals()
         logits = boxes.new_zeros(boxes.shape[:2])
         for network, share in zip(self.networks, shares.T, strict=True):
             if len(rows := share.nonzero()[:, 0]):
-                own = network.answer(queries.select(rows)).logits
+                own = network.score_all(queries.select(rows))
                 logits[rows, : own.shape[1]] += share[rows, None] * own
         padding = torch.arange(boxes.shape[1], device=boxes.device) >= counts[:, None]
-        return Answers(boxes, logits.masked_fill(padding, -torch.inf))
+        return Outputs.independent(boxes, logits.masked_fill(padding, -torch.inf))
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [group for network in self.networks for group in network.parameter_groups()]

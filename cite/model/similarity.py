@@ -2,20 +2,21 @@
 
 import math
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cite.abilities import Can
 from cite.boxes import spatial_features
 from cite.errors import CiteError
-from cite.model.assignments import Assignment, Learned
-from cite.model.base import NETWORKS, Architecture, Network
+from cite.model.assignments import Assigner, Assignment, Learned
+from cite.model.base import NETWORKS, Architecture, Criterion, Network
+from cite.model.criteria import PairCriterion
 from cite.model.layers import Block, ConceptEmbeddings
-from cite.model.losses import logistic_loss
-from cite.model.records import Answers, Pairs, Queries
+from cite.model.records import Outputs, PairLogits, Pairs, Queries, Sizes
 from cite.model.separate import SeparateNetworks
 
 # Pairs scored at once: on a CPU, few enough for the activations to stay in cache.
@@ -32,6 +33,15 @@ class Similarity(Architecture):
     # embedding, and "separate" gives each concept a whole network.
     layout: Literal["conditional", "wider", "deeper", "separate"] = "conditional"
 
+    trains_on: ClassVar[Literal["queries", "pairs"] | None] = "pairs"
+
+    def criterion(self, assigner: Assigner) -> Criterion:
+        return PairCriterion(assigner, self.l1)
+
+    def needs(self) -> dict[Can, str]:
+        advice = "Stored features already include the spatial values. Set model.spatial=0."
+        return {Can.ENCODE_PHOTOS: advice} if self.spatial else {}
+
     def departures(self) -> list[str]:
         changes = {
             "region features get a signed square root": self.square_root,
@@ -40,15 +50,15 @@ class Similarity(Architecture):
         }
         return [change for change, made in changes.items() if made]
 
-    def build(self, region_size: int, phrase_size: int, assignment: Assignment) -> Network:
+    def build(self, sizes: Sizes, assignment: Assignment) -> Network:
         if self.layout != "separate":
             if self.layout != "conditional" and assignment != Learned(name=assignment.name):
                 raise CiteError(f"model.layout={self.layout} has one embedding: leave assign out.")
-            return SimilarityNetwork(self, region_size, phrase_size, assignment)
+            return SimilarityNetwork(self, sizes, assignment)
         single = self.model_copy(update={"K": 1, "layout": "conditional"})
         return SeparateNetworks(
-            [single.build(region_size, phrase_size, Learned()) for _ in range(self.K)],
-            assignment.build(self.K, phrase_size, 4 * self.M),
+            [single.build(sizes, Learned()) for _ in range(self.K)],
+            assignment.build(self.K, sizes.phrase, 4 * self.M),
         )
 
 
@@ -82,14 +92,12 @@ class Branch(nn.Module):
 
 
 class SimilarityNetwork(Network):
-    def __init__(
-        self, settings: Similarity, region_size: int, phrase_size: int, assignment: Assignment
-    ) -> None:
+    def __init__(self, settings: Similarity, sizes: Sizes, assignment: Assignment) -> None:
         super().__init__()
         self.settings = settings
         hidden = 4 * settings.M
-        self.region_branch = Branch(region_size + settings.spatial, hidden, settings.dropout)
-        self.phrase_branch = Branch(phrase_size, hidden, settings.dropout)
+        self.region_branch = Branch(sizes.region + settings.spatial, hidden, settings.dropout)
+        self.phrase_branch = Branch(sizes.phrase, hidden, settings.dropout)
         self.joint = Block(hidden, hidden)
         concepts = settings.K if settings.layout == "conditional" else 1
         width = settings.M * (settings.K if settings.layout == "wider" else 1)
@@ -97,7 +105,7 @@ class SimilarityNetwork(Network):
         widths = further_widths(settings.K, width) if settings.layout == "deeper" else []
         self.further = nn.Sequential(*(Block(*sizes) for sizes in pairwise(widths)))
         self.classifier = nn.Linear(width, 1)
-        self.assigner = assignment.build(concepts, phrase_size, hidden)
+        self.assigner = assignment.build(concepts, sizes.phrase, hidden)
 
     def region_inputs(self, features: Tensor, unit_boxes: Tensor) -> Tensor:
         features = features.float()
@@ -106,27 +114,29 @@ class SimilarityNetwork(Network):
         spatial = self.settings.spatial_gain * spatial_features(unit_boxes, self.settings.spatial)
         return torch.cat([features, spatial], dim=1)
 
-    def forward(self, regions: Tensor, phrases: Tensor, weights: Tensor) -> Tensor:
+    def score(self, regions: Tensor, phrases: Tensor, weights: Tensor) -> Tensor:
         """Embedded pairs (N, H), (N, H) and concept weights (N, K) -> logits (N,)."""
         fused = self.concepts(self.joint(regions * phrases), weights)
         return self.classifier(self.further(fused))[:, 0]
 
-    def loss(self, batch: Pairs) -> Tensor:
-        features = batch.phrases.float()
+    def forward_training(self, batch: Pairs) -> list[PairLogits]:
+        features = batch.phrases.vectors()
         weights, concept_logits = self.assigner(features, batch.texts)
         regions = self.region_branch(self.region_inputs(batch.regions, batch.unit_boxes))
-        logits = self(
+        logits = self.score(
             regions.index_select(0, batch.pair_region),
             self.phrase_branch(features).index_select(0, batch.pair_phrase),
             weights.index_select(0, batch.pair_phrase),
         )
-        sparsity = self.assigner.mean_penalty(concept_logits, batch.phrase_of)
-        return logistic_loss(logits, batch.labels) + self.settings.l1 * sparsity
+        return [PairLogits(logits, concept_logits)]
+
+    def forward(self, queries: Queries) -> Outputs:
+        return Outputs.independent(queries.proposals()[0], self.score_all(queries))
 
     @torch.no_grad()
-    def answer(self, queries: Queries, with_captions: bool = False) -> Answers:
-        """What `forward` gives for every pair, with each repeated part computed once."""
-        features = queries.phrases.float()
+    def score_all(self, queries: Queries) -> Tensor:
+        """(Q, R): `score` for every pair in evaluation, with each repeated part computed once."""
+        features = queries.phrases.vectors()
         phrases = self.phrase_branch(features)
         # Fusion and the classifier are both linear: together, one vector a phrase.
         weights = self.assigner(features, queries.texts).weights
@@ -153,8 +163,7 @@ class SimilarityNetwork(Network):
                     scores = hidden.float() @ readouts[chosen, :, None]
                     logits[row : row + len(chosen), : len(regions)] = scores[..., 0]
                     row += len(chosen)
-        boxes, _ = queries.proposals()
-        return Answers(boxes, logits[pair_of] + self.classifier.bias)
+        return logits[pair_of] + self.classifier.bias
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """The penalties of the authors' code."""

@@ -11,7 +11,7 @@ DUPLICATE_PENALTY = 20.0
 
 
 def vote(boxes: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """(Q, C, 4), (Q, C) -> boxes and the log probability that each is a hit.
+    """(Q, C, 4), (Q, C) -> boxes and the log probability that each is a hit, if any is.
 
     Each box moves to the probability-weighted mean of those that it agrees with, and is then
     scored by all the probability that agrees with it. Only a cluster's best keeps its score.

@@ -1,7 +1,7 @@
 """Turn photos and phrases into what a network takes. Training, evaluation and `ground` all do."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from cite.boxes import Box
 from cite.datasets import Phrase, Sample
-from cite.model import Queries
+from cite.model import Queries, Sizes
 from cite.pipeline.photos import Photos
-from cite.pipeline.phrase_store import PhraseSource
+from cite.pipeline.phrase_store import PhraseStore
 from cite.regions import Regions
 
 SCORING_BATCH = 400  # phrases
@@ -25,7 +25,7 @@ class FeatureSplit:
 
     photos: Photos
     regions: Callable[[int], Regions]  # by a photo's place in the split
-    phrases: PhraseSource
+    phrases: PhraseStore
 
     def __len__(self) -> int:
         return len(self.photos.samples)
@@ -38,44 +38,57 @@ class FeatureSplit:
         return [self.photos.samples[place] for place in places]
 
     def queries(self, places: Sequence[int]) -> Queries:
-        asked = [sample.phrases for sample in self.samples(places)]
-        return build_queries([self.regions(place) for place in places], asked, self.phrases)
+        return build_queries(list(map(self.regions, places)), self.samples(places), self.phrases)
 
-    def feature_sizes(self) -> tuple[int, int]:
-        """The number of values for a region and for a phrase."""
+    def feature_sizes(self) -> Sizes:
         queries = self.queries([0])
-        return queries.photos[0].features.shape[1], queries.phrases.shape[1]
-
-    def batch_count(self, phrases: int, max_photos: float = math.inf) -> int:
-        """How many batches of whole photos it takes for about so many phrases each."""
-        wanted = max(1, round(self.phrase_count / phrases), math.ceil(len(self) / max_photos))
-        return min(len(self), wanted)
+        parts = queries.photos[0].features, queries.phrases.embeddings, queries.phrases.keys
+        return Sizes(*(values.shape[1] for values in parts))
 
     def scoring_batches(self) -> Iterator[list[int]]:
-        count = self.batch_count(SCORING_BATCH, MAX_PHOTOS)
+        count = batch_count(len(self), self.phrase_count, SCORING_BATCH, MAX_PHOTOS)
         return (part.tolist() for part in np.array_split(np.arange(len(self)), count))
 
 
-def build_queries(
-    photos: list[Regions], asked: Sequence[Sequence[Phrase]], source: PhraseSource
-) -> Queries:
-    phrases = [phrase for of_photo in asked for phrase in of_photo]
+def batch_count(photos: int, phrases: float, size: int, max_photos: float = math.inf) -> int:
+    """How many batches of whole photos it takes for about `size` phrases each."""
+    return min(photos, max(1, round(phrases / size), math.ceil(photos / max_photos)))
+
+
+def asking(texts: Iterable[str], caption: str = "") -> Sample:
+    """Phrases to ask of a photo that has no labels."""
+    return Sample("", "", None, [Phrase(text, [], caption=caption) for text in texts])
+
+
+def build_queries(photos: list[Regions], samples: Sequence[Sample], store: PhraseStore) -> Queries:
+    phrases = [phrase for sample in samples for phrase in sample.phrases]
     rows: dict[str, int] = {}
-    phrase_of = [rows.setdefault(source.canonical(phrase.text), len(rows)) for phrase in phrases]
-    photo_of = torch.repeat_interleave(torch.tensor([len(of_photo) for of_photo in asked]))
-    # Annotations may reach past the photo's edge, where no answer can. HDF5 files give no size.
-    sizes = torch.tensor([[side or torch.inf for side in photo.size] * 2 for photo in photos])
-    limits = sizes[photo_of, None]
+    phrase_of = [rows.setdefault(store.source.canonical(p.text), len(rows)) for p in phrases]
+    photo_of = torch.repeat_interleave(torch.tensor([len(sample.phrases) for sample in samples]))
+    limits = torch.tensor([photo.size * 2 for photo in photos])[photo_of, None]
+
+    def clipped(boxes: Sequence[Sequence[Box]]) -> Tensor:
+        """Annotations may reach past the photo's edge, where no answer can."""
+        return _padded(boxes).clamp_min(0).minimum(limits)
+
+    ignored = [
+        [box for text, box in sample.ignored if text == phrase.text]
+        for sample in samples
+        for phrase in sample.phrases
+    ]
     return Queries(
         photos=photos,
-        phrases=source.features(list(rows)),
+        origins=[sample.origin for sample in samples],
+        phrases=store.features(list(rows)),
         texts=list(rows),
         photo_of=photo_of,
         phrase_of=torch.tensor(phrase_of),
         mentions=[phrase.text for phrase in phrases],
         captions=[phrase.caption for phrase in phrases],
-        targets=_padded([phrase.targets for phrase in phrases]).clamp_min(0).minimum(limits),
-        parts=_padded([phrase.boxes for phrase in phrases]).clamp_min(0).minimum(limits),
+        targets=clipped([phrase.targets for phrase in phrases]),
+        parts=clipped([phrase.boxes for phrase in phrases]),
+        ignored=clipped(ignored),
+        exhaustive=torch.tensor([sample.exhaustive for sample in samples]),
     )
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +12,8 @@ import torch
 from platformdirs import user_cache_path
 
 from cite.errors import CiteError, DamagedFileError
-from cite.regions import Regions
+from cite.regions import Regions, two_bytes
+from cite.runtime import Runtime
 from cite.storage import Tensors, digest, read_tensors, write_json
 
 Storage = Literal["float16", "uint8", "none"]
@@ -46,6 +48,10 @@ class Cache:
         folder = self.folder / kind / digest(settings)
         write_json(folder / ABOUT, settings)
         return folder
+
+    def runtime(self, device: torch.device) -> Runtime:
+        """For encoders on this device, whose compiled graphs are kept here."""
+        return Runtime(device, partial(self.group, "graphs"))
 
     def notes(self, kind: str = "*") -> Iterator[tuple[Path, dict[str, Any]]]:
         """Only of folders that `group` made, so that pruning touches nothing else."""
@@ -95,12 +101,13 @@ def read_entry(path: Path) -> Tensors | None:
 
 
 def pack_regions(regions: Regions, storage: Storage) -> Tensors:
-    entry = {"boxes": regions.boxes, "size": torch.tensor(regions.size)}
-    if storage != "uint8" or not regions.features.numel():
-        return entry | {"features": regions.features}
+    entry = {"boxes": regions.boxes.float().cpu(), "size": torch.tensor(regions.size)}
+    features = two_bytes(regions.features)
+    if storage != "uint8" or not features.numel():
+        return entry | {"features": features}
     # A range for each column, since a detector's columns differ widely in scale.
-    low, high = regions.features.aminmax(dim=0)
-    steps = (regions.features.float() - low) / _step(low, high)
+    low, high = features.aminmax(dim=0)
+    steps = (features.float() - low) / _step(low, high)
     return entry | {"levels": steps.round().to(torch.uint8), "low": low, "high": high}
 
 

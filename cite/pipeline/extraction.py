@@ -2,8 +2,8 @@
 
 import logging
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Generator, Iterable, Sequence
+from itertools import chain, islice
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from cite.storage import Tensors
 log = logging.getLogger(__name__)
 
 PROBES = 3  # photos that are encoded to learn the size of an entry
+ROUND = 256  # photos
 
 Job = tuple[int, int]  # a split, and a photo's place in it
 
@@ -43,11 +44,18 @@ def extract(dataset: Dataset, store: RegionStore, splits: Sequence[tuple[Photos,
     checks = progress(ranks.share(jobs), "Checking the cache", "photo")
     pending = [job for job in checks if not store.has(request(job))]
     failures = []
-    for job, error in _fill(store, request, pending):
-        photos = splits[job[0]][0]
-        if ranks.count() == 1 and not may_pass_over(dataset, photos.samples[job[1]]):
-            pass_over(dataset, photos, photos.samples[job[1]], error)  # stops the run now
-        failures.append((job, str(error)))
+    outcomes = _fill(store, request, pending)
+    # In rounds, so that every process soon hears of a photo that stops the run.
+    for _ in range(0, max(ranks.gather(len(pending))), ROUND):
+        fatal = False
+        for job, error in islice(outcomes, ROUND):
+            if error:
+                failures.append((job, str(error)))
+                if fatal := not may_pass_over(dataset, request(job).sample):
+                    break
+        if any(ranks.gather(fatal)):
+            break
+    outcomes.close()
 
     readable = [np.ones(len(photos.samples), bool) for photos, _ in splits]
     for (split, place), message in sorted(chain(*ranks.gather(failures))):
@@ -60,7 +68,7 @@ def extract(dataset: Dataset, store: RegionStore, splits: Sequence[tuple[Photos,
 
 def _fill(
     store: RegionStore, request: Callable[[Job], Request], pending: list[Job]
-) -> Iterator[tuple[Job, PhotoError]]:
+) -> Generator[tuple[Job, PhotoError | None]]:
     def fill(job: Job) -> None:
         wanted = request(job)
         if store.storage == "none":
@@ -72,7 +80,7 @@ def _fill(
         return
     # In an order of its own, so that runs which share a cache share the work.
     random.Random().shuffle(pending)
-    store.encoders.prepare()
+    store.source.prepare()
     if store.storage != "none":
         probes = map_on_cores(
             catching(lambda job: store.compute(request(job), False)), pending[:PROBES]
@@ -84,8 +92,7 @@ def _fill(
     label = "Checking photos" if store.storage == "none" else "Encoding photos"
     outcomes = progress(map_on_cores(catching(fill), pending), label, "photo", len(pending))
     for outcome, job in zip(outcomes, pending, strict=True):
-        if outcome is not None:
-            yield job, outcome
+        yield job, outcome
 
 
 def largest_entry(computed: Iterable[list[Tensors] | PhotoError]) -> int:

@@ -4,7 +4,7 @@ import json
 from array import array
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,15 @@ import cite.datasets
 from cite.datasets import SPLITS, Dataset, Phrase, Sample
 from cite.errors import CiteError
 from cite.pipeline.cache import Cache, read_entry
-from cite.storage import Tensors, file_digest, pack_json, replacing, unpack_json, write_tensors
+from cite.storage import (
+    Tensors,
+    digest,
+    file_digest,
+    pack_json,
+    replacing,
+    unpack_json,
+    write_tensors,
+)
 
 # These choose among the samples, or say where the photos are; they do not change what is read.
 NOT_IN_KEY = {"images", "skip_missing", "skip_unreadable", "train_photos", "train_fraction"}
@@ -27,17 +35,18 @@ class Samples:
     """One split: a line of JSON a photo, found through its offset."""
 
     path: Path
-    spans: np.ndarray  # (photos, 3): each line's offset and length, and its number of phrases
+    spans: np.ndarray  # (photos, 4): a line's offset, length, number of phrases and member
+    origins: tuple[str, ...] = ("",)  # the members' names
 
     def __len__(self) -> int:
         return len(self.spans)
 
     def __getitem__(self, position: int) -> Sample:
-        start, length, _ = self.spans[position].tolist()
+        start, length, *_ = self.spans[position].tolist()
         with self.path.open("rb") as file:
             file.seek(start)
-            photo, name, size, phrases = json.loads(file.read(length))
-        return Sample(photo, name, size and tuple(size), [Phrase(*phrase) for phrase in phrases])
+            photo, name, size, phrases, *rest = json.loads(file.read(length))
+        return Sample(photo, name, size and tuple(size), [Phrase(*row) for row in phrases], *rest)
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[position] for position in range(len(self)))
@@ -46,16 +55,23 @@ class Samples:
     def phrase_counts(self) -> np.ndarray:
         return self.spans[:, 2]
 
-    def digest(self) -> str:
+    def places_by_origin(self) -> dict[str, np.ndarray]:
+        """Each member's photos, for those that have any here."""
+        found = {name: np.flatnonzero(self.spans[:, 3] == n) for n, name in enumerate(self.origins)}
+        return {name: places for name, places in found.items() if len(places)}
+
+    def digest(self, fields: int | None = None) -> str:
+        """Of all that the samples say, or of their first so many fields."""
         state = xxhash.xxh3_128()
         with self.path.open("rb") as file:
-            for start, length, _ in self.spans.tolist():
+            for start, length, *_ in self.spans.tolist():
                 file.seek(start)
-                state.update(file.read(length))
+                line = file.read(length)
+                state.update(line if fields is None else _line(json.loads(line)[:fields]))
         return state.hexdigest()
 
-    def select(self, chosen: np.ndarray) -> "Samples":
-        return Samples(self.path, self.spans[chosen])
+    def select(self, chosen: np.ndarray) -> Samples:
+        return replace(self, spans=self.spans[chosen])
 
 
 @dataclass
@@ -74,13 +90,16 @@ def open_index(dataset: Dataset, cache: Cache) -> Index:
         if not (entry and lines.exists() and unpack_json(entry["lines"]) == file_digest(lines)):
             entry = _write_lines(dataset, lines)
             write_tensors(table, entry)
-    splits = {split: Samples(lines, entry[split].numpy()) for split in SPLITS if split in entry}
+    origins = tuple(dataset.members())
+    splits = {
+        name: Samples(lines, entry[name].numpy(), origins) for name in SPLITS if name in entry
+    }
     return Index(splits, unpack_json(entry["notes"]))
 
 
 def _fingerprint(dataset: Dataset) -> str:
     """Changes with any annotation file, and with the code that reads them."""
-    state = xxhash.xxh3_128(dataset.source_digest().encode())
+    state = xxhash.xxh3_128(digest(dataset.source_digest(), list(dataset.members())).encode())
     for module in [Path(__file__), *sorted(Path(cite.datasets.__file__).parent.glob("*.py"))]:
         state.update(module.read_bytes())
     for path in dataset.sources():
@@ -94,14 +113,20 @@ def _fingerprint(dataset: Dataset) -> str:
     return state.hexdigest()
 
 
+def _line(sample: tuple) -> bytes:
+    return json.dumps(sample, separators=(",", ":")).encode() + b"\n"
+
+
 def _write_lines(dataset: Dataset, path: Path) -> Tensors:
     spans = {split: array("q") for split in SPLITS}
+    members = {origin: number for number, origin in enumerate(dataset.members())}
     dataset.take_notes()
     with ExitStack() as stack:
         file = stack.enter_context(stack.enter_context(replacing(path)).open("wb"))
         for split, sample in dataset.read():
-            line = json.dumps(sample, separators=(",", ":")).encode() + b"\n"
-            spans[split].extend((file.tell(), len(line), len(sample.phrases)))
+            line = _line(sample)
+            row = file.tell(), len(line), len(sample.phrases), members[sample.origin]
+            spans[split].extend(row)
             file.write(line)
-    entry = {split: torch.tensor(found).view(-1, 3) for split, found in spans.items() if found}
+    entry = {split: torch.tensor(found).view(-1, 4) for split, found in spans.items() if found}
     return entry | {"notes": pack_json(dataset.take_notes()), "lines": pack_json(file_digest(path))}

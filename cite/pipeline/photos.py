@@ -40,15 +40,17 @@ def listed_photos(dataset: Dataset, index: Index, split: str) -> Photos:
     """The photos with phrases; of the train split, the seeded share that the user asked for."""
     if split not in index.splits:
         found = ", ".join(index.splits) or "none"
-        raise CiteError(f"{dataset.root} has no {split} split (it has: {found}).")
+        raise CiteError(f"{dataset.label} has no {split} split (it has: {found}).")
     samples = index.splits[split]
     samples = samples.select(samples.phrase_counts > 0)
     if split == "train":
-        count = min(
-            math.ceil(len(samples) * dataset.train_fraction), dataset.train_photos or len(samples)
-        )
-        order = np.random.default_rng(dataset.seed).permutation(len(samples))
-        samples = samples.select(np.sort(order[:count]))
+        chosen = np.zeros(len(samples), bool)
+        for origin, places in samples.places_by_origin().items():
+            member = dataset.members()[origin].dataset
+            share = math.ceil(len(places) * member.train_fraction)
+            order = np.random.default_rng(member.seed).permutation(len(places))
+            chosen[places[order[: min(share, member.train_photos or share)]]] = True
+        samples = samples.select(chosen)
     return Photos(split, samples)
 
 
@@ -59,7 +61,7 @@ def find_photos(dataset: Dataset, photos: Photos) -> None:
     if not missing:
         return
     counts = f"{len(missing):,} of the {len(photos.samples):,} {photos.split} photos"
-    if not dataset.skip_missing:
+    if not all(dataset.owner(photos.samples[place]).skip_missing for place in missing):
         raise CiteError(
             f"{counts} are missing: {first_few(list(missing.values()), 2)}. Add them, set "
             "dataset.images to their folder, or leave them out with dataset.skip_missing=true."
@@ -98,7 +100,8 @@ def identify_photos(dataset: Dataset, photos: Photos) -> None:
 
 
 def may_pass_over(dataset: Dataset, sample: Sample) -> bool:
-    return dataset.skip_unreadable or sample.id in dataset.known_unreadable
+    owner = dataset.owner(sample)
+    return owner.skip_unreadable or sample.id in owner.known_unreadable
 
 
 def pass_over(dataset: Dataset, photos: Photos, sample: Sample, error: PhotoError) -> None:

@@ -2,22 +2,21 @@
 
 import logging
 import random
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
-import torch
 from filelock import FileLock
 from torch import Tensor
 
 from cite import ranks
 from cite.datasets import Sample
-from cite.features import Corpus, Encoders, TextEncoder
+from cite.features import Corpus, FeatureSource, Phrases
 from cite.pipeline.cache import Cache, entry_path, read_entry
 from cite.pipeline.index import Samples
+from cite.regions import two_bytes
 from cite.runtime import progress
 from cite.storage import digest, read_tensors, write_tensors
 
@@ -29,90 +28,64 @@ TABLE_PHRASES = 100_000  # a split; at 6,000 values each, 1.2 GB on disk
 CHUNK = 2048
 
 
-class PhraseSource(Protocol):
-    def canonical(self, phrase: str) -> str: ...
+class PhraseStore:
+    """Phrases' features, rounded as in the cache. Those that it does not hold, it encodes."""
 
-    def features(self, canonical: Sequence[str]) -> Tensor: ...
+    def __init__(self, source: FeatureSource, complete: bool = False) -> None:
+        self.source = source
+        self.complete = complete  # whether its split needs no encoder to run
+        self.chunks: list[Phrases] = []
+        self.rows: dict[str, int] = {}
 
-    def unknown_words(self, canonical: str) -> list[str]: ...
+    def encode(self, canonical: Sequence[str]) -> Phrases:
+        return self.source.encode_phrases(canonical).map(two_bytes)
 
-    def is_complete(self) -> bool:
-        """Whether its split's features are all stored, so that no encoder has to run."""
-
-
-@dataclass
-class LivePhrases:
-    encoders: Encoders
-
-    def canonical(self, phrase: str) -> str:
-        return self.encoders.text.canonical(phrase)
-
-    def features(self, canonical: Sequence[str]) -> Tensor:
-        return self.encoders.encode_phrases(canonical)
-
-    def unknown_words(self, canonical: str) -> list[str]:
-        return self.encoders.text.unknown_words(canonical)
-
-    def is_complete(self) -> bool:
-        return False
-
-
-class RecentPhrases(LivePhrases):
-    """Holds the features of the phrases that it was last told to remember."""
-
-    def __init__(self, encoders: Encoders) -> None:
-        super().__init__(encoders)
-        self.known: dict[str, Tensor] = {}
-
-    def remember(self, canonical: Sequence[str]) -> None:
+    def hold(self, canonical: Iterable[str], load: Callable[[list[str]], Phrases]) -> None:
+        """In place of those held so far. `load` gives a chunk's features."""
         texts = list(dict.fromkeys(canonical))
-        self.known = dict(zip(texts, self.features(texts), strict=True)) if texts else {}
+        chunks = progress(_chunked(texts), "Encoding phrases", "chunk")
+        self.chunks, self.rows = list(map(load, chunks)), {t: row for row, t in enumerate(texts)}
 
-    def features(self, canonical: Sequence[str]) -> Tensor:
-        known = self.known
-        new = [text for text in canonical if text not in known]
-        encoded = iter(super().features(new) if new else ())
-        return torch.stack([known[text] if text in known else next(encoded) for text in canonical])
+    def remember(self, phrases: Iterable[str]) -> None:
+        self.hold(map(self.source.canonical, phrases), self.features)
 
-
-class PhraseTable(LivePhrases):
-    """A split's first distinct phrases, memory-mapped. The frequent ones all come early.
-
-    Any other phrase is encoded when it is asked for.
-    """
-
-    def __init__(self, encoders: Encoders, state: str, samples: Samples, cache: Cache) -> None:
-        super().__init__(encoders)
-        texts = list(islice(distinct_phrases(samples, self), TABLE_PHRASES))
-        group = cache.group("phrases", encoders.text.identity() | {"state": state})
-        self.rows = {text: row for row, text in enumerate(texts)}
-
-        def stored(chunk: list[str]) -> Tensor:
-            path = entry_path(group, digest(chunk))
-            if read_entry(path) is None:
-                write_tensors(path, {"features": encoders.encode_phrases(chunk)})
-            return read_tensors(path, verify=False)["features"]
-
-        chunks = [texts[start : start + CHUNK] for start in range(0, len(texts), CHUNK)]
-        if ranks.count() > 1:
-            ranks.gather([len(stored(chunk)) for chunk in ranks.share(chunks)])
-        self.chunks = [stored(chunk) for chunk in progress(chunks, "Encoding phrases", "chunk")]
-
-    def is_complete(self) -> bool:
-        return len(self.rows) < TABLE_PHRASES
-
-    def features(self, canonical: Sequence[str]) -> Tensor:
-        new = [text for text in canonical if text not in self.rows]
-        encoded = iter(super().features(new) if new else ())
-        places = (self.rows.get(text) for text in canonical)
-        return torch.stack(
-            [next(encoded) if at is None else self.chunks[at // CHUNK][at % CHUNK] for at in places]
-        )
+    def features(self, canonical: Sequence[str]) -> Phrases:
+        by_chunk: dict[int | None, list[str]] = defaultdict(list)
+        for text in canonical:
+            by_chunk[self.rows[text] // CHUNK if text in self.rows else None].append(text)
+        parts = [
+            self.encode(texts)
+            if chunk is None
+            else self.chunks[chunk][[self.rows[text] % CHUNK for text in texts]]
+            for chunk, texts in by_chunk.items()
+        ]
+        places = {text: place for place, text in enumerate(chain(*by_chunk.values()))}
+        return Phrases.concatenate(parts)[[places[text] for text in canonical]]
 
 
-def distinct_phrases(
-    samples: Iterable[Sample], source: PhraseSource | TextEncoder
-) -> Iterator[str]:
+def phrase_table(source: FeatureSource, state: str, samples: Samples, cache: Cache) -> PhraseStore:
+    """Holds a split's first distinct phrases, memory-mapped. The frequent ones all come early."""
+    texts = list(islice(distinct_phrases(samples, source), TABLE_PHRASES))
+    store = PhraseStore(source, complete=len(texts) < TABLE_PHRASES)
+    group = cache.group("phrases", source.cache_key("phrases") | {"state": state})
+
+    def cached(chunk: list[str]) -> Phrases:
+        path = entry_path(group, digest("by field", chunk))
+        if read_entry(path) is None:
+            write_tensors(path, vars(store.encode(chunk).map(Tensor.clone)))
+        return Phrases(**read_tensors(path, verify=False))
+
+    if ranks.count() > 1:
+        ranks.gather([len(cached(chunk)) for chunk in ranks.share(_chunked(texts))])
+    store.hold(texts, cached)
+    return store
+
+
+def _chunked(texts: list[str]) -> list[list[str]]:
+    return [texts[start : start + CHUNK] for start in range(0, len(texts), CHUNK)]
+
+
+def distinct_phrases(samples: Iterable[Sample], source: FeatureSource) -> Iterator[str]:
     seen = set()
     for sample in samples:
         for phrase in sample.phrases:
@@ -121,7 +94,7 @@ def distinct_phrases(
                 yield text
 
 
-def sample_corpus(train: Samples, source: PhraseSource | TextEncoder) -> Corpus:
+def sample_corpus(train: Samples, source: FeatureSource) -> Corpus:
     """A capped sample with a fixed seed, so that all the runs of a sweep share what is fitted."""
     shuffled = train.select(np.random.default_rng(0).permutation(len(train)))
     phrases = list(islice(distinct_phrases(shuffled, source), CORPUS_PHRASES))
@@ -134,18 +107,18 @@ def sample_corpus(train: Samples, source: PhraseSource | TextEncoder) -> Corpus:
     return Corpus(phrases, list(islice(sentences, CORPUS_SENTENCES)))
 
 
-def fit_text(text: TextEncoder, train: Samples, cache: Cache) -> Path | None:
-    """Give the encoder its fitted state, and return the file that holds it, if it has any."""
-    if type(text).fit is TextEncoder.fit:
+def fit_text(source: FeatureSource, train: Samples, cache: Cache) -> Path | None:
+    """Give the source its fitted state, and return the file that holds it, if it has any."""
+    if not source.learns():
         return None
-    corpus = sample_corpus(train, text)
-    folder = cache.group("text", text.identity() | {"corpus": digest(corpus)})
+    corpus = sample_corpus(train, source)
+    folder = cache.group("text", source.cache_key("phrases") | {"corpus": digest(corpus)})
     path = folder / "state.safetensors"
     with FileLock(folder / "lock"):
         if read_entry(path) is None:
             log.info(
                 f"Fitting phrase features on {len(corpus.phrases):,} distinct training phrases"
             )
-            write_tensors(path, text.fit(corpus))
-    text.load_state(read_tensors(path, verify=False))
+            write_tensors(path, source.fit(corpus))
+    source.load_state(read_tensors(path, verify=False))
     return path

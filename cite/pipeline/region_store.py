@@ -13,7 +13,7 @@ from torch import Tensor
 from cite.boxes import clip, extent
 from cite.datasets import Sample
 from cite.errors import DamagedFileError
-from cite.features import Encoders
+from cite.features import Can, FeatureSource
 from cite.images import read_photo
 from cite.pipeline.cache import Cache, Storage, entry_path, pack_regions, read_entry, unpack_regions
 from cite.pipeline.lazy_photo import LazyPhoto
@@ -28,45 +28,35 @@ class Request(NamedTuple):
     with_truth: bool  # add the annotated boxes to the proposals: for training only
 
 
+def live_regions(source: FeatureSource, photo: LazyPhoto, storage: Storage) -> Regions:
+    """Without the cache, but rounded as the features that the model was trained on."""
+    return unpack_regions(pack_regions(source.encode_photo(photo.read(), photo.name), storage))
+
+
+def open_store(source: FeatureSource, cache: Cache, storage: Storage) -> RegionStore:
+    return (BoxStore if Can.ENCODE_BOXES in source.can else RegionStore)(source, cache, storage)
+
+
 @dataclass
 class RegionStore:
-    """Keeps three kinds of entry, so that nothing but `truth` depends on labels.
+    """Keeps one entry for each photo."""
 
-    proposals: by photo and proposer.
-    regions:   by photo, boxes and region encoder (for a detector, by photo and detector).
-    truth:     as regions, for the annotated boxes, in a folder of their own.
-    """
-
-    encoders: Encoders
+    source: FeatureSource
     cache: Cache
     storage: Storage
 
     @cached_property
-    def groups(self) -> dict[str, Path]:
-        proposer, regions = self.encoders.proposer, self.encoders.regions
-        settings = (regions or proposer).identity() | {"storage": self.storage}
-        kinds = {"regions": settings}
-        if regions:
-            kinds |= {"proposals": proposer.identity(), "truth": settings}
-        return {kind: self.cache.group(kind, settings) for kind, settings in kinds.items()}
+    def settings(self) -> dict[str, object]:
+        return self.source.cache_key("regions") | {"storage": self.storage}
 
     @cached_property
-    def larger_proposals(self) -> list[Path]:
-        """Groups with more boxes from the same proposer. Their first rows serve as well."""
-        # With uint8, a row's rounding depends on the photo's other rows.
-        if not self.encoders.proposer.nested or self.storage != "float16":
-            return []
-        own = self.encoders.proposer.identity()
-        return [
-            self.cache.group("proposals", other)
-            for _, other in self.cache.notes("proposals")
-            if other | {"count": own["count"]} == own and other["count"] > own["count"]
-        ]
+    def group(self) -> Path:
+        return self.cache.group("regions", self.settings)
 
     def of_photo(self, photo: LazyPhoto) -> Regions:
         """For a photo outside any data set."""
         if photo.digest is None:
-            return self.encoders.encode_photo(photo.read(), photo.name)
+            return live_regions(self.source, photo, self.storage)
         request = Request(Sample(photo.name, "", None, []), Path(), photo.digest, False)
         entries = self._look_up(request, verify=True) or self.compute(request, photo=photo.read())
         return unpack_regions(entries[0])
@@ -86,71 +76,93 @@ class RegionStore:
         self, request: Request, write: bool = True, photo: Image.Image | None = None
     ) -> list[Tensors]:
         """The entries for the proposals and, if asked for, the annotated boxes."""
-        photo = photo or read_photo(request.path)
-        proposals = None
-        if self.encoders.regions and self.storage != "none":
-            proposals = read_entry(self._proposals_path(request))
-        found = (
-            unpack_regions(proposals)
-            if proposals
-            else self.encoders.proposer.propose(photo, request.sample.id)
-        )
-
-        entries: dict[Path, Regions] = {}
-        if self.encoders.regions is None:
-            entries[self._path("regions", request)] = found
-        else:
-            if write and not proposals and self.storage != "none":
-                write_tensors(self._proposals_path(request), pack_regions(found, "float16"))
-            boxes = {"regions": found.boxes}
-            if request.with_truth:
-                boxes["truth"] = _annotated_boxes(request.sample, photo.size)
-            # One call, so one convolutional pass.
-            features = self.encoders.encode_boxes(photo, torch.cat(list(boxes.values())))
-            rows = features.split([len(part) for part in boxes.values()])
-            for (kind, part), values in zip(boxes.items(), rows, strict=True):
-                entries[self._path(kind, request, part)] = Regions(part, values, photo.size)
-
+        write = write and self.storage != "none"
+        entries = self._encode(request, photo or read_photo(request.path), write)
         packed = {path: pack_regions(regions, self.storage) for path, regions in entries.items()}
-        if write and self.storage != "none":
-            for path, entry in packed.items():
-                write_tensors(path, entry)
+        for path, entry in packed.items() if write else ():
+            write_tensors(path, entry)
         return list(packed.values())
 
     def _look_up(self, request: Request, verify: bool) -> list[Tensors] | None:
-        if self.storage == "none":
-            return None
-        with suppress(DamagedFileError):
-            return self._read(request, verify)
-        for group in self.larger_proposals:
+        if self.storage != "none":
             with suppress(DamagedFileError):
-                first, *truth = self._read(request, verify, group)
-                count = self.encoders.proposer.model_dump()["count"]
-                return [
-                    first | {name: first[name][:count] for name in ("boxes", "features")},
-                    *truth,
-                ]
+                return self._read(request, verify)
         return None
 
-    def _read(self, request: Request, verify: bool, group: Path | None = None) -> list[Tensors]:
-        if self.encoders.regions is None:
-            return [read_tensors(self._path("regions", request), verify)]
-        proposals = unpack_regions(read_tensors(self._proposals_path(request, group), verify))
-        paths = [self._path("regions", request, proposals.boxes)]
+    def _encode(self, request: Request, photo: Image.Image, write: bool) -> dict[Path, Regions]:
+        regions = self.source.encode_photo(photo, request.sample.id)
+        return {entry_path(self.group, request.digest): regions}
+
+    def _read(self, request: Request, verify: bool) -> list[Tensors]:
+        return [read_tensors(entry_path(self.group, request.digest), verify)]
+
+
+class BoxStore(RegionStore):
+    """For a source that encodes given boxes. Of its three kinds of entry, only one knows labels.
+
+    proposals: by photo and proposer.
+    regions:   by photo, boxes and region encoder.
+    truth:     as regions, for the annotated boxes, in a folder of their own.
+    """
+
+    @cached_property
+    def truth_group(self) -> Path:
+        return self.cache.group("truth", self.settings)
+
+    @cached_property
+    def proposal_groups(self) -> list[Path]:
+        """Its own, then those with more boxes from the same proposer, whose first rows serve."""
+        own = self.source.cache_key("proposals")
+        # With uint8, a row's rounding depends on the photo's other rows.
+        nested = self.source.proposer.nested and self.storage == "float16"
+        larger = [
+            other
+            for _, other in (self.cache.notes("proposals") if nested else ())
+            if other | {"count": own["count"]} == own and other["count"] > own["count"]
+        ]
+        return [self.cache.group("proposals", settings) for settings in (own, *larger)]
+
+    def _encode(self, request: Request, photo: Image.Image, write: bool) -> dict[Path, Regions]:
+        path = self._proposals_path(request, self.proposal_groups[0])
+        proposals = None if self.storage == "none" else read_entry(path)
+        if not proposals:
+            found = self.source.proposer.propose(photo, request.sample.id)
+            proposals = pack_regions(found, "float16")
+            if write:
+                write_tensors(path, proposals)
+        boxes = self._boxes(request, unpack_regions(proposals))
+        # One call, so one convolutional pass.
+        features = self.source.encode_boxes(photo, torch.cat(list(boxes.values())))
+        rows = features.split([len(part) for part in boxes.values()])
+        return {
+            path: Regions(part, values, photo.size)
+            for (path, part), values in zip(boxes.items(), rows, strict=True)
+        }
+
+    def _read(self, request: Request, verify: bool) -> list[Tensors]:
+        for number, group in enumerate(self.proposal_groups):
+            with suppress(DamagedFileError):
+                found = unpack_regions(read_tensors(self._proposals_path(request, group), verify))
+                first, *truth = (read_tensors(path, verify) for path in self._boxes(request, found))
+                if number:
+                    count = self.source.proposer.model_dump()["count"]
+                    first |= {name: first[name][:count] for name in ("boxes", "features")}
+                return [first, *truth]
+        raise DamagedFileError(f"The cache lacks {request.path}.")
+
+    def _proposals_path(self, request: Request, group: Path) -> Path:
+        other_input = self.source.proposer.other_input(request.sample.id)
+        return entry_path(group, digest(request.digest, other_input))
+
+    def _boxes(self, request: Request, proposals: Regions) -> dict[Path, Tensor]:
+        """The boxes to encode, by the entry that holds their features."""
+        parts = {self.group: proposals.boxes}
         if request.with_truth:
-            boxes = _annotated_boxes(request.sample, proposals.size)
-            paths.append(self._path("truth", request, boxes))
-        return [read_tensors(path, verify) for path in paths]
-
-    def _proposals_path(self, request: Request, group: Path | None = None) -> Path:
-        key = digest(request.digest, self.encoders.proposer.other_input(request.sample.id))
-        return entry_path(group or self.groups["proposals"], key)
-
-    def _path(self, kind: str, request: Request, boxes: Tensor | None = None) -> Path:
-        key = (
-            request.digest if boxes is None else digest(request.digest, tensors_digest({"": boxes}))
-        )
-        return entry_path(self.groups[kind], key)
+            parts[self.truth_group] = _annotated_boxes(request.sample, proposals.size)
+        return {
+            entry_path(group, digest(request.digest, tensors_digest({"": boxes}))): boxes
+            for group, boxes in parts.items()
+        }
 
 
 def _annotated_boxes(sample: Sample, size: tuple[int, int]) -> Tensor:

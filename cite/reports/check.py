@@ -11,10 +11,9 @@ import torch
 from PIL import Image
 
 from cite.datasets import Dataset, Sample
-from cite.datasets.hdf5 import Hdf5
 from cite.drawing import PALETTE, Mark, draw_sheet, save_picture
 from cite.errors import PhotoError
-from cite.features import Encoders
+from cite.features import FeatureSource
 from cite.images import read_photo
 from cite.pipeline.cache import Storage, pack_regions
 from cite.pipeline.index import Index, Samples
@@ -40,7 +39,7 @@ def check_dataset(dataset: Dataset, index: Index, sheet: Path) -> dict[str, Any]
     splits, readable = {}, []
     owners: dict[str, dict[str, str]] = defaultdict(dict)  # a photo -> its id in each split
     expected = {
-        split: Samples(Path(), np.zeros((0, 3), int)) for split in published.get("images", ())
+        split: Samples(Path(), np.zeros((0, 4), int)) for split in published.get("images", ())
     }
     for split, samples in (expected | index.splits).items():
         counts = dict.fromkeys((*FAULTS, "absent_phrases"), 0)
@@ -52,7 +51,7 @@ def check_dataset(dataset: Dataset, index: Index, sheet: Path) -> dict[str, Any]
                 counts[kind] += 1
                 if counts[kind] <= LISTED:
                     examples[kind].append(shown)
-            owners[digest or sample.file or sample.id][split] = sample.id
+            owners[digest or f"{sample.origin}/{sample.file or sample.id}"][split] = sample.id
             if digest and sample.phrases:
                 at_hand.append(place)
         readable += [(samples, place) for place in at_hand]
@@ -86,8 +85,8 @@ def _inspect_all(dataset: Dataset, samples: Samples, split: str) -> Iterator[Ins
 
 def _inspect(dataset: Dataset, sample: Sample) -> Inspection:
     faults, digest, size = [], None, sample.size
-    if isinstance(dataset, Hdf5):
-        pass  # it has no photos
+    if not dataset.has_photos:
+        pass
     elif not (path := dataset.photo_path(sample)).is_file():
         faults.append(("missing_images", str(path)))
     else:
@@ -115,7 +114,7 @@ def _tile(dataset: Dataset, sample: Sample) -> tuple[Image.Image, list[Mark]]:
 
 
 def estimate_cache(
-    dataset: Dataset, index: Index, encoders: Encoders, storage: Storage
+    dataset: Dataset, index: Index, source: FeatureSource, storage: Storage
 ) -> dict[str, Any]:
     """Encode a few photos (or, without any, made-up ones) and scale up to an empty cache."""
     count = TIMED_PHOTOS * min(torch.get_num_threads(), MAX_WORKERS)
@@ -132,10 +131,10 @@ def estimate_cache(
         except PhotoError:
             blocks = np.random.default_rng(0).integers(256, size=(12, 16, 3), dtype=np.uint8)
             photo = Image.fromarray(blocks).resize((500, 375), Image.Resampling.NEAREST)
-        entry = pack_regions(encoders.encode_photo(photo, sample.id), storage)
+        entry = pack_regions(source.encode_photo(photo, sample.id), storage)
         return sum(tensor.nbytes for tensor in entry.values())
 
-    encoders.prepare()
+    source.prepare()
     start = time.perf_counter()
     size = max(map_on_cores(encode, samples))
     seconds = (time.perf_counter() - start) / len(samples)

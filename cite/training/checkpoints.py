@@ -2,6 +2,8 @@
 
 import pickle
 import zipfile
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,11 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from cite.errors import CiteError, DamagedFileError, reason
-from cite.storage import replacing
+from cite.pipeline.photos import Photos
+from cite.storage import digest, replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FIELDS_IN_FORMAT_1 = 4  # of a sample, in the digest of the data
 
 
 class WholeFiles(TorchCheckpointIO):
@@ -31,11 +35,22 @@ class WholeFiles(TorchCheckpointIO):
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip():
                     raise ValueError("a checksum is wrong")
-            return torch.load(path, "cpu", weights_only=True)
+            return _upgraded(torch.load(path, "cpu", weights_only=True))
         except (ValueError, RuntimeError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
             raise DamagedFileError(
                 f"{path} is damaged ({reason(error)}). Delete it to train from the start."
             ) from error
+
+
+def _upgraded(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 held the moving average as a bare network, with no count of its updates."""
+    weights = checkpoint["state_dict"]
+    averaged = [name for name in weights if name.startswith("averaged.")]
+    if averaged and "averaged.n_averaged" not in weights:
+        for name in averaged:
+            weights[name.replace(".", ".module.", 1)] = weights.pop(name)
+        weights["averaged.n_averaged"] = torch.tensor(checkpoint["global_step"])
+    return checkpoint
 
 
 class EachEpoch(Checkpoint):
@@ -43,7 +58,14 @@ class EachEpoch(Checkpoint):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.data = ""  # a digest of what is trained on
+        self.splits: Sequence[Photos] = ()  # what is trained and validated on
+
+    @cached_property
+    def data(self) -> str:
+        return self._digest(None)
+
+    def _digest(self, fields: int | None) -> str:
+        return digest([digest(s.digests.tolist(), s.samples.digest(fields)) for s in self.splits])
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         trainer.save_checkpoint(self.path, weights_only=False)  # with the optimiser
@@ -54,7 +76,8 @@ class EachEpoch(Checkpoint):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["format_version"] > FORMAT_VERSION:
             raise CiteError(f"{self.path} is from a newer release. Upgrade CITE.")
-        if state["data"] != self.data:
+        data = self._digest(FIELDS_IN_FORMAT_1) if state["format_version"] == 1 else self.data
+        if state["data"] != data:
             raise CiteError(
                 f"The photos or phrases have changed since {self.path} was written. "
                 "Put them back to continue that run, or choose another run_dir."

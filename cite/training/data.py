@@ -2,19 +2,22 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from lightning import LightningDataModule
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import Dataset as Indexed
 
 from cite import ranks
+from cite.datasets import Dataset
 from cite.errors import CiteError
 from cite.model import Pairs, Queries
-from cite.pipeline.batches import MAX_PHOTOS, FeatureSplit
+from cite.pipeline.batches import MAX_PHOTOS, FeatureSplit, batch_count
+from cite.pipeline.index import Samples
 from cite.training.resident import ResidentFeatures, room_on
 from cite.training.sampling import sample_pairs
 from cite.training.settings import Experiment, Sampling
@@ -24,16 +27,39 @@ MAX_WORKERS = 12
 Plan = tuple[list[int], int]  # a batch's photos, and the seed for its negatives
 
 
+class Share(NamedTuple):
+    """What an epoch takes from one data set."""
+
+    places: np.ndarray  # all its train photos
+    photos: int  # with repeats
+    phrases: float  # on average
+
+    def draw(self, chance: np.random.Generator) -> np.ndarray:
+        rounds, rest = divmod(self.photos, len(self.places))
+        further = chance.choice(self.places, rest, replace=False) if rest else self.places[:0]
+        return np.concatenate([np.tile(self.places, rounds), further])
+
+
+def epoch_shares(dataset: Dataset, train: Samples) -> list[Share]:
+    shares = []
+    for origin, places in train.places_by_origin().items():
+        photos = max(1, round(dataset.members()[origin].weight * len(places)))
+        phrases = int(train.phrase_counts[places].sum()) * photos / len(places)
+        shares.append(Share(places, photos, phrases))
+    return shares
+
+
 class EpochPlans(Sampler[Plan]):
     """An epoch's batches depend on the seed and the epoch's number alone.
 
-    Each photo is in one batch, and every rank gets as many batches.
+    Each photo that is drawn is in one batch, and every rank gets as many batches.
     """
 
-    def __init__(self, photos: int, batches: int, seed: int) -> None:
+    def __init__(self, shares: Sequence[Share], batches: int, seed: int) -> None:
+        photos = sum(share.photos for share in shares)
         if photos < ranks.count():
             raise CiteError(f"{ranks.count()} processes cannot share {photos} train photos.")
-        self.photos = photos
+        self.shares = shares
         self.steps = min(math.ceil(batches / ranks.count()), photos // ranks.count())
         self.ranks, self.rank = ranks.count(), ranks.own()
         self.seed = seed
@@ -47,13 +73,14 @@ class EpochPlans(Sampler[Plan]):
 
     def __iter__(self) -> Iterator[Plan]:
         chance = np.random.default_rng([self.seed, self.epoch])
-        batches = np.array_split(chance.permutation(self.photos), self.steps * self.ranks)
+        drawn = np.concatenate([share.draw(chance) for share in self.shares])
+        batches = np.array_split(chance.permutation(drawn), self.steps * self.ranks)
         plans = [(places.tolist(), int(chance.integers(1 << 62))) for places in batches]
         yield from plans[self.rank :: self.ranks]
 
 
 @dataclass
-class Batches(Dataset[Pairs | Queries | None]):
+class Batches(Indexed[Pairs | Queries | None]):
     split: FeatureSplit
     sampling: Sampling | None = None  # without it, a batch is whole queries
 
@@ -70,7 +97,7 @@ class Batches(Dataset[Pairs | Queries | None]):
 class GroundingData(LightningDataModule):
     def __init__(self, train: FeatureSplit, val: FeatureSplit, experiment: Experiment) -> None:
         super().__init__()
-        sampling = None if experiment.architecture.needs_detector else experiment.sampling
+        sampling = experiment.sampling
         optimisation, device = experiment.optimisation, experiment.device
         self.resident = None
         if sampling and not optimisation.backbone_lr and experiment.storage != "none":
@@ -78,14 +105,16 @@ class GroundingData(LightningDataModule):
         self.train = Batches(self.resident.split if self.resident else train, sampling)
         self.val = Batches(val)
         # A GPU outruns one process's sampling. Workers must not need the GPU's encoders.
-        stored = experiment.storage != "none" and train.phrases.is_complete()
+        stored = experiment.storage != "none" and train.phrases.complete
         self.workers = 0
         if device.type == "cuda" and stored and hasattr(os, "sched_getaffinity"):
             cores = len(os.sched_getaffinity(0)) // experiment.devices_a_node
             self.workers = max(0, min(MAX_WORKERS, cores - 1))
         most_photos = math.inf if sampling and not optimisation.backbone_lr else MAX_PHOTOS
-        batches = train.batch_count(optimisation.batch_size, most_photos)
-        self.plans = EpochPlans(len(train), batches, experiment.seed)
+        shares = epoch_shares(experiment.dataset, train.photos.samples)
+        photos, phrases = sum(s.photos for s in shares), sum(s.phrases for s in shares)
+        batches = batch_count(photos, phrases, optimisation.batch_size, most_photos)
+        self.plans = EpochPlans(shares, batches, experiment.seed)
 
     def train_dataloader(self) -> DataLoader:
         return DataLoader(
@@ -94,6 +123,8 @@ class GroundingData(LightningDataModule):
             sampler=self.plans,
             num_workers=self.workers,
             pin_memory=bool(self.workers),
+            # Any other way would copy the memory-mapped phrases into each worker.
+            multiprocessing_context="fork" if self.workers else None,
         )
 
     def val_dataloader(self) -> DataLoader:

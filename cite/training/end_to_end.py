@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from cite.datasets import Dataset
-from cite.features import Encoders
 from cite.features.backbones import Backbone, finished
 from cite.images import read_photo
-from cite.model import Answers, Network, Pairs, Queries
+from cite.model import Network, Outputs, Pairs, Queries
 from cite.pipeline.batches import FeatureSplit
 from cite.regions import Regions
 from cite.storage import write_tensors
@@ -37,18 +36,30 @@ class EndToEnd(Network):
         assert pixels is not None
         return finished(self.backbone(pixels[None], unit_boxes), self.normalise)
 
-    def loss(self, batch: Pairs) -> Tensor:
-        photos = zip(batch.pixels, batch.unit_boxes.split(list(batch.counts)), strict=True)
-        rows = [self.features(pixels, boxes) for pixels, boxes in photos if len(boxes)]
-        return self.head.loss(replace(batch, regions=torch.cat(rows) if rows else batch.regions))
-
-    @torch.no_grad()
-    def answer(self, queries: Queries, with_captions: bool = False) -> Answers:
+    def encoded(self, queries: Queries) -> Queries:
         photos = [
             replace(photo, features=self.features(photo.pixels, photo.unit_boxes))
             for photo in queries.photos
         ]
-        return self.head.answer(replace(queries, photos=photos), with_captions)
+        return replace(queries, photos=photos)
+
+    def forward(self, queries: Queries) -> Outputs:
+        return self.head(self.encoded(queries))
+
+    def forward_training(self, batch: Pairs | Queries) -> Any:
+        if isinstance(batch, Queries):
+            return self.head.forward_training(self.encoded(batch))
+        photos = zip(batch.pixels, batch.unit_boxes.split(list(batch.counts)), strict=True)
+        rows = [self.features(pixels, boxes) for pixels, boxes in photos if len(boxes)]
+        regions = torch.cat(rows) if rows else batch.regions
+        return self.head.forward_training(replace(batch, regions=regions))
+
+    @property
+    def reads_captions(self) -> bool:
+        return self.head.reads_captions
+
+    def votes(self) -> bool:
+        return self.head.votes()
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         tuned = [weight for weight in self.backbone.parameters() if weight.requires_grad]
@@ -60,15 +71,6 @@ class EndToEnd(Network):
 
 def with_pixels(encoder: Backbone, dataset: Dataset, split: FeatureSplit) -> FeatureSplit:
     return replace(split, regions=partial(_regions_with_pixels, encoder, dataset, split))
-
-
-def with_tuned_backbone(encoders: Encoders, path: Path, device: torch.device) -> Encoders:
-    """The weights' digest is in the cache's key, so no frozen feature is ever read for them."""
-    assert isinstance(encoders.regions, Backbone)
-    settings = encoders.regions.model_dump() | {"weights": None, "revision": None, "tuned": path}
-    regions = Backbone.model_validate(settings)
-    regions.use(device)
-    return replace(encoders, regions=regions)
 
 
 def _regions_with_pixels(

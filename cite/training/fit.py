@@ -1,7 +1,9 @@
 """Run Lightning's training loop on a network."""
 
+import logging
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,9 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from cite import ranks
 from cite.errors import CiteError, missing_extra, reason
 from cite.grounding.run_folder import CHECKPOINT, LOGS
-from cite.model import Network
+from cite.model import Criterion, Network
 from cite.pipeline.batches import FeatureSplit
 from cite.runtime import choose_precision
-from cite.storage import digest
 from cite.training.checkpoints import EachEpoch, WholeFiles
 from cite.training.data import GroundingData
 from cite.training.module import GroundingModule
@@ -27,6 +28,8 @@ from cite.training.settings import Experiment, LoggerName
 
 
 def build_trainer(experiment: Experiment, folder: Path) -> tuple[Trainer, Schedule]:
+    for name in ("lightning.pytorch", "lightning.fabric"):  # they list devices, and give tips
+        logging.getLogger(name).setLevel(logging.WARNING)
     schedule = Schedule()
     device = experiment.device
     options: dict[str, Any] = {
@@ -65,21 +68,21 @@ def fit(
     schedule: Schedule,
     experiment: Experiment,
     network: Network,
+    criterion: Criterion,
     train: FeatureSplit,
     val: FeatureSplit,
 ) -> None:
     """Train `network`, or continue from the checkpoint, and leave it with its best weights."""
-    on_detector = experiment.architecture.needs_detector
     data = GroundingData(train, val, experiment)
     if experiment.trainer.get("max_epochs") is None:
         trainer.fit_loop.max_epochs = experiment.optimisation.epochs_for(len(data.plans))
-    module = GroundingModule(network.train(), experiment.optimisation, experiment.seed)
+    module = GroundingModule(network.train(), criterion, experiment.optimisation, experiment.seed)
     resume = None
     if isinstance(saver := trainer.checkpoint_callback, EachEpoch):
-        saver.data = digest([_contents(split) for split in (train, val)])
+        saver.splits = train.photos, val.photos
         resume = ranks.on_main(lambda: saver.path if saver.path.exists() else None)
-    with redirect_stdout(sys.stderr):
-        if not resume and (on_detector or experiment.init_from):  # the start already answers well
+    with redirect_stdout(sys.stderr), _passing_on_interrupts():
+        if not resume and (experiment.architecture.starts_well or experiment.parent):
             trainer.validate(module, data, verbose=False)
         trainer.fit(module, data, ckpt_path=resume)
     if schedule.best_weights:
@@ -87,8 +90,15 @@ def fit(
     network.eval().to(experiment.device)
 
 
-def _contents(split: FeatureSplit) -> str:
-    return digest(split.photos.digests.tolist(), split.photos.samples.digest())
+@contextmanager
+def _passing_on_interrupts() -> Iterator[None]:
+    """Lightning answers Ctrl-C with a silent exit, which in a notebook asks to end the kernel."""
+    try:
+        yield
+    except SystemExit as stop:
+        if isinstance(stop.__context__, KeyboardInterrupt):
+            raise stop.__context__ from None
+        raise
 
 
 def _loggers(name: LoggerName, folder: Path) -> list[loggers.Logger]:

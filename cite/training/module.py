@@ -1,18 +1,19 @@
 """The LightningModule for every recipe."""
 
 import math
-from collections import Counter
-from copy import deepcopy
+from collections import Counter, defaultdict
+from statistics import fmean
 from typing import Any, Literal
 
 import torch
 from lightning import LightningModule
 from torch import Tensor
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from cite import ranks
 from cite.boxes import area
 from cite.grounding.metrics import top_hits
-from cite.model import Network, Pairs, Queries
+from cite.model import Criterion, Network, Pairs, Queries, decode
 from cite.storage import Tensors, digest
 from cite.training.settings import Optimisation
 
@@ -21,19 +22,25 @@ WARM_UP = 0.05  # of all steps, in the cosine schedule
 
 
 class GroundingModule(LightningModule):
-    def __init__(self, network: Network, optimisation: Optimisation, seed: int) -> None:
+    def __init__(
+        self, network: Network, criterion: Criterion, optimisation: Optimisation, seed: int
+    ) -> None:
         super().__init__()
         self.network = network
+        self.criterion = criterion
         self.optimisation = optimisation
         self.seed = seed
-        self.counts: Counter[str] = Counter()
+        self.counts: Counter[tuple[str, str]] = Counter()  # by measure and data set
         self.stage: Literal["adam", "sgd"] = "adam"
-        self.averaged = deepcopy(network).requires_grad_(False) if optimisation.average else None
+        self.averaged: Any = None
+        if optimisation.average:
+            self.averaged = AveragedModel(network, multi_avg_fn=self._average, use_buffers=True)
+            self.averaged.requires_grad_(False)
 
     @property
     def candidate(self) -> Network:
         """The network that is validated, and saved if it is the best."""
-        return self.averaged or self.network
+        return self.averaged.module if self.averaged else self.network
 
     def restore(self, weights: Tensors) -> None:
         self.network.load_state_dict(weights)
@@ -49,15 +56,15 @@ class GroundingModule(LightningModule):
         if batch_index == 0:  # so that a continued run draws the same dropout
             torch.manual_seed(int(digest(self.seed, self.current_epoch, ranks.own())[:15], 16))
 
-    @torch.no_grad()
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_index: int) -> None:
-        if self.averaged is None:
-            return
+        if self.averaged:
+            self.averaged.update_parameters(self.network)
+
+    def _average(self, averaged: Any, current: Any, updates: Any) -> None:
         # The window grows with training, so that the random start is soon forgotten.
-        window = min(
-            self.optimisation.average * self.trainer.num_training_batches, self.global_step / 4
-        )
-        torch._foreach_lerp_(_values(self.averaged), _values(self.network), 1 / max(1, window))
+        longest = self.optimisation.average * self.trainer.num_training_batches
+        window = max(1, min(longest, self.global_step / 4))
+        get_ema_multi_avg_fn(1 - 1 / window)(averaged, current, updates)
 
     def on_train_epoch_end(self) -> None:
         self._agree_on_statistics()  # for the checkpoint, if no validation has run
@@ -72,10 +79,10 @@ class GroundingModule(LightningModule):
                 buffer.copy_(self.trainer.strategy.reduce(buffer.clone()))
 
     def training_step(self, batch: Pairs | Queries, batch_index: int) -> Tensor:
-        loss = self.network.loss(batch)
-        self.log(
-            "train/loss", loss, on_step=False, on_epoch=True, batch_size=len(batch), sync_dist=True
-        )
+        losses = self.criterion(self.network.forward_training(batch), batch)
+        loss = torch.stack([term.float() for term in losses.values()]).sum()
+        logged = {"train/loss": loss} | {f"train/loss_{name}": v for name, v in losses.items()}
+        self.log_dict(logged, on_step=False, on_epoch=True, batch_size=len(batch), sync_dist=True)
         if ranks.count() > 1:  # DDP waits for every gradient, and a batch may skip whole layers
             trained = (weight for weight in self.network.parameters() if weight.requires_grad)
             loss = loss + 0 * sum(weight.view(-1)[0] for weight in trained)
@@ -84,22 +91,35 @@ class GroundingModule(LightningModule):
     def validation_step(self, queries: Queries | None, batch_index: int) -> None:
         if queries is None:
             return
-        # Absent phrases are judged by a threshold that is fitted only after training.
-        self.counts["phrases"] += int((area(queries.targets).amax(1) > 0).sum())
-        modes = {"val/accuracy": False}
+        outputs, voting = self.candidate(queries), self.candidate.votes()
+        counted = {
+            # Absent phrases are judged by a threshold that is fitted only after training.
+            "phrases": area(queries.targets).amax(1) > 0,
+            "accuracy": top_hits(decode(outputs, voting), queries.targets),
+        }
         if self.network.reads_captions:
-            modes["val/accuracy_with_caption"] = True
-        for name, with_captions in modes.items():
-            hits = top_hits(self.candidate.answer(queries, with_captions), queries.targets)
-            self.counts[name] += int(hits.sum())
+            captioned = decode(outputs.with_captions(), voting)
+            counted["accuracy_with_caption"] = top_hits(captioned, queries.targets)
+        origins = [queries.origins[photo] for photo in queries.photo_of.tolist()]
+        for measure, values in counted.items():
+            for origin, value in zip(origins, values.tolist(), strict=True):
+                self.counts[measure, origin] += value
 
     def on_validation_epoch_end(self) -> None:
-        totals: Counter[str] = Counter()
+        """In a mixture, each data set counts the same, however small it is."""
+        totals: Counter[tuple[str, str]] = Counter()
         for counts in ranks.gather(self.counts):
             totals.update(counts)
-        phrases, self.counts = max(1, totals.pop("phrases", 0)), Counter()
-        for name, hits in totals.items():
-            self.log(name, hits / phrases, sync_dist=True, reduce_fx="max")
+        self.counts = Counter()
+        shares = defaultdict(list)
+        for (measure, origin), hits in totals.items():
+            if measure != "phrases":
+                share = hits / max(1, totals["phrases", origin])
+                shares[f"val/{measure}"].append(share)
+                if origin:
+                    shares[f"val_{origin}/{measure}"].append(share)
+        for name, found in shares.items():
+            self.log(name, fmean(found), sync_dist=True, reduce_fx="max")
 
     def configure_optimizers(self) -> Any:
         groups, rate = self.network.parameter_groups(), self.optimisation.lr
@@ -122,9 +142,3 @@ class GroundingModule(LightningModule):
             "optimizer": optimiser,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
         }
-
-
-def _values(network: Network) -> list[Tensor]:
-    return [
-        value for value in (*network.parameters(), *network.buffers()) if value.is_floating_point()
-    ]

@@ -27,7 +27,7 @@ class ResidentFeatures:
     @classmethod
     def if_they_fit(
         cls, split: FeatureSplit, device: torch.device, room: int
-    ) -> "ResidentFeatures | None":
+    ) -> ResidentFeatures | None:
         numbered: list[Regions] = []
         rows = 0
         for place in range(len(split)):

@@ -10,21 +10,20 @@ import torch
 from lightning import Trainer, seed_everything
 
 from cite import ranks
-from cite.errors import CiteError
-from cite.features import Encoders
-from cite.features.backbones import Backbone
+from cite.features import Can
 from cite.grounding.absence import calibrate
-from cite.grounding.evaluation import check_sizes, evaluate
-from cite.grounding.run_folder import CHECKPOINT, MODEL
+from cite.grounding.evaluation import Evaluation
+from cite.grounding.run_folder import CHECKPOINT, MODEL, TUNED_BACKBONE
 from cite.grounding.saved import Model, ModelConfig, load_model
-from cite.model import NETWORKS, TrainingPhrases
+from cite.model import TrainingPhrases
 from cite.pipeline.batches import FeatureSplit
 from cite.pipeline.index import open_index
 from cite.pipeline.photos import Photos, leave_out_shared
 from cite.pipeline.phrase_store import fit_text, sample_corpus
 from cite.pipeline.splits import join_features, open_photos, require_photos
 from cite.storage import read_tensors, tensors_digest
-from cite.training.end_to_end import EndToEnd, with_pixels, with_tuned_backbone
+from cite.training.data import epoch_shares
+from cite.training.end_to_end import EndToEnd, with_pixels
 from cite.training.fit import build_trainer, fit
 from cite.training.schedule import Schedule
 from cite.training.settings import Experiment
@@ -32,7 +31,6 @@ from cite.training.settings import Experiment
 log = logging.getLogger(__name__)
 
 CLUSTERED_PHRASES = 10_000
-TUNED_BACKBONE = "backbone.safetensors"  # until the saved model has its copy
 SUMMARY = ("epochs", "best_epoch", "val_accuracy", "train_images", "train_phrases")
 
 
@@ -48,7 +46,7 @@ def train(experiment: Experiment, folder: Path) -> dict[str, Any]:
         _fit_and_save(trainer, schedule, experiment, model, splits, folder)
 
     # From the saved folder, by the code of evaluate.py: what is reported is what was saved.
-    model = load_model(folder / MODEL, experiment.device)
+    model = load_model(folder / MODEL, experiment.cache.runtime(experiment.device))
     summary = {key: model.config.training[key] for key in SUMMARY}
     left_out = {
         name: {"missing": split.photos.skipped_images, "unreadable": len(split.photos.unreadable)}
@@ -56,14 +54,12 @@ def train(experiment: Experiment, folder: Path) -> dict[str, Any]:
     }
     left_out["train"]["also_in_val_or_test"] = splits["train"].photos.shared_images
     resumed_from = summary["epochs"] if was_saved else schedule.resumed_from
-    metrics = evaluate(
-        model,
-        experiment.dataset,
+    evaluation = Evaluation(
+        model, experiment.dataset, experiment.cache, experiment.storage, experiment.baseline
+    )
+    metrics = evaluation.write(
         "test" if "test" in splits else "val",
         folder,
-        experiment.cache,
-        experiment.storage,
-        experiment.baseline,
         summary | {"resumed_from_epoch": resumed_from, "left_out_images": left_out},
     )
     for name in (CHECKPOINT, TUNED_BACKBONE):
@@ -81,110 +77,86 @@ def _fit_and_save(
 ) -> None:
     train, val, dataset = splits["train"], splits["val"], experiment.dataset
     log.info(f"Training on {train.phrase_count:,} phrases in {len(train):,} photos")
+    criterion = model.config.architecture().criterion(model.network.assigner)
     if rate := experiment.optimisation.backbone_lr:
-        assert model.encoders and isinstance(model.encoders.regions, Backbone)
-        whole = EndToEnd(model.network, model.encoders.regions, rate)
-        pictured = (with_pixels(model.encoders.regions, dataset, split) for split in (train, val))
-        fit(trainer, schedule, experiment, whole, *pictured)
+        backbone = model.source.backbone()
+        whole = EndToEnd(model.network, backbone, rate)
+        pictured = (with_pixels(backbone, dataset, split) for split in (train, val))
+        fit(trainer, schedule, experiment, whole, criterion, *pictured)
         ranks.on_main(lambda: whole.save_backbone(folder / TUNED_BACKBONE))
-        model.encoders = with_tuned_backbone(model.encoders, folder / TUNED_BACKBONE, model.device)
-        model.config.training["departures"] = _departures(model.encoders, model.config)
+        model.source = model.source.with_backbone(folder / TUNED_BACKBONE)
+        model.config.training["departures"] = _departures(model)
         state, stored = model.config.text_state, (experiment.cache, experiment.storage)
-        val = join_features(dataset, {"val": val.photos}, model.encoders, state, *stored)["val"]
+        val = join_features(dataset, {"val": val.photos}, model.source, state, *stored)["val"]
     else:
-        fit(trainer, schedule, experiment, model.network, train, val)
+        fit(trainer, schedule, experiment, model.network, criterion, train, val)
 
     model.config.calibration = calibrate(model, val)
     best = schedule.best_accuracy if schedule.best_weights else None
-    figures = (schedule.epochs, schedule.best_epoch, best, len(train), train.phrase_count)
+    phrases = round(sum(share.phrases for share in epoch_shares(dataset, train.photos.samples)))
+    figures = (schedule.epochs, schedule.best_epoch, best, len(train), phrases)
     model.config.training |= dict(zip(SUMMARY, figures, strict=True))
     ranks.on_main(lambda: model.save(folder / MODEL))
 
 
 def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
     """The untrained model and the splits with their features. Quick checks come first."""
-    dataset, cache = experiment.dataset, experiment.cache
-    parent = _load_parent(experiment)
-    if parent:
-        encoders = parent.encoders
-    else:
-        encoders = (
-            Encoders.build(experiment.encoders, experiment.device) if experiment.encoders else None
-        )
-    if experiment.optimisation.backbone_lr and not (
-        encoders and isinstance(encoders.regions, Backbone)
-    ):
-        raise CiteError("optim.backbone_lr needs a backbone to tune: regions=vgg16 or timm.")
-
-    index = open_index(dataset, cache)
-    opened = open_photos(dataset, index, ["train", "val", *(["test"] * ("test" in index.splits))])
-    if encoders:
-        leave_out_shared(opened["train"], [opened[split] for split in opened if split != "train"])
-        require_photos(dataset, opened)
-        for part in encoders.parts.values():
-            part.identity()  # finds or downloads each one's files
-    if experiment.baseline and encoders and encoders.regions:
-        Encoders.build({"detector": experiment.baseline}, experiment.device).proposer.identity()
-
-    if parent:
+    dataset, source, cache = experiment.dataset, experiment.source, experiment.cache
+    opened = _open_photos(experiment)
+    if parent := experiment.parent:
         text_file, text_state = parent.text_file, parent.config.text_state
     else:
-        concepts = experiment.assignment.count(
-            experiment.architecture.K, _categories(opened["train"])
-        )
-        text_file = fit_text(encoders.text, opened["train"].samples, cache) if encoders else None
+        wanted = experiment.architecture.K
+        concepts = experiment.assignment.count(wanted, _categories(opened["train"]))
+        text_file = fit_text(source, opened["train"].samples, cache)
         text_state = tensors_digest(read_tensors(text_file, verify=False)) if text_file else ""
-    add_truth = experiment.sampling.add_truth and not experiment.architecture.needs_detector
+    add_truth = bool(experiment.sampling and experiment.sampling.add_truth)
     splits = join_features(
-        dataset, opened, encoders, text_state, cache, experiment.storage, add_truth
+        dataset, opened, source, text_state, cache, experiment.storage, add_truth
     )
 
     seed_everything(experiment.seed, verbose=False)
     if parent:
-        check_sizes(parent, splits["train"])
+        parent.check_sizes(splits["train"].feature_sizes())
         config, network = parent.config.model_copy(deep=True), parent.network
     else:
-        region_size, phrase_size = splits["train"].feature_sizes()
         config = ModelConfig(
             network=experiment.architecture.model_dump(mode="json") | {"K": concepts},
             assignment=experiment.assignment.model_dump(mode="json"),
-            encoders=None,  # filled in when the model is saved
-            region_size=region_size,
-            phrase_size=phrase_size,
+            sizes=splits["train"].feature_sizes(),
             text_state=text_state,
         )
         network = config.build_network()
         network.assigner.fit(_training_phrases(splits["train"]))
     config.storage, config.precision = experiment.storage, experiment.precision
+    model = Model(config, network, source, text_file, experiment.device)
     config.training = {
         "cite_version": version("cite-grounding"),
         "dataset": dataset.name,
         "seed": experiment.seed,
         "init_from": parent and {"weights": parent.weights_digest(), **parent.config.training},
-        "departures": _departures(encoders, config),
+        "departures": _departures(model),
     }
-    return Model(config, network, encoders, text_file, experiment.device), splits
+    return model, splits
 
 
-def _departures(encoders: Encoders | None, config: ModelConfig) -> list[str]:
-    parts: list[Any] = [
-        *(encoders.parts.values() if encoders else ()),
-        NETWORKS.build(config.network),
-    ]
-    return [line for part in parts for line in part.departures()]
+def _open_photos(experiment: Experiment) -> dict[str, Photos]:
+    dataset, source = experiment.dataset, experiment.source
+    index = open_index(dataset, experiment.cache)
+    opened = open_photos(dataset, index, ["train", "val", *(["test"] * ("test" in index.splits))])
+    if dataset.has_photos:
+        leave_out_shared(opened["train"], [opened[split] for split in opened if split != "train"])
+        require_photos(dataset, opened)
+        # Each finds or downloads its files now, and not after hours of work.
+        for part in source.parts.values():
+            part.identity()
+        if experiment.baseline and Can.SCORE_REGIONS not in source.can:
+            experiment.baseline.identity()
+    return opened
 
 
-def _load_parent(experiment: Experiment) -> Model | None:
-    if experiment.init_from is None:
-        return None
-    parent = load_model(experiment.init_from, experiment.device)
-    on_detector = NETWORKS.build(parent.config.network).needs_detector
-    if on_detector != experiment.architecture.needs_detector:
-        recipe = "detector" if on_detector else "paper"
-        raise CiteError(
-            f"init_from={experiment.init_from} has to be fine-tuned with recipe={recipe}."
-        )
-    return parent
+def _departures(model: Model) -> list[str]:
+    return [*model.source.departures(), *model.config.architecture().departures()]
 
 
 def _categories(photos: Photos) -> Iterator[Sequence[str]]:
@@ -192,13 +164,15 @@ def _categories(photos: Photos) -> Iterator[Sequence[str]]:
 
 
 def _training_phrases(split: FeatureSplit) -> TrainingPhrases:
+    source = split.phrases.source
+
     def categorised() -> Iterator[tuple[str, Sequence[str]]]:
         for sample in split.photos.samples:
             for phrase in sample.phrases:
-                yield split.phrases.canonical(phrase.text), phrase.categories
+                yield source.canonical(phrase.text), phrase.categories
 
     def features() -> torch.Tensor:
-        texts = sample_corpus(split.photos.samples, split.phrases).phrases
-        return split.phrases.features(texts[:CLUSTERED_PHRASES])
+        texts = sample_corpus(split.photos.samples, source).phrases
+        return split.phrases.features(texts[:CLUSTERED_PHRASES]).vectors()
 
     return TrainingPhrases(categorised, features)

@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from cite.datasets import Dataset
-from cite.features.encoders import EncoderSettings
+from cite.features import FeatureSource
+from cite.grounding.saved import Model
 from cite.model import Architecture, Assignment
 from cite.pipeline.cache import Cache, Storage
 from cite.registry import Settings
@@ -39,7 +39,7 @@ class Optimisation(Settings):
     # paper: Adam, then SGD at a tenth of the rate, each until `patience` epochs bring no gain.
     # cosine: AdamW, with the rate rising briefly and then falling to zero over all epochs.
     schedule: Literal["paper", "cosine"] = "paper"
-    lr: PositiveFloat = 5e-5
+    lr: PositiveFloat = 3e-4
     backbone_lr: float = Field(default=0.0, ge=0)  # above 0, the region backbone is fine-tuned
     batch_size: PositiveInt = 200  # phrases a device, on average: a batch holds whole photos
     # Validate and save a moving average of the weights over about this many epochs; 0 for none.
@@ -57,13 +57,13 @@ class Optimisation(Settings):
 @dataclass
 class Experiment:
     dataset: Dataset
-    encoders: EncoderSettings | None  # None for HDF5 features
+    source: FeatureSource
     architecture: Architecture
     assignment: Assignment
-    sampling: Sampling
+    sampling: Sampling | None  # for a network that trains on pairs
     optimisation: Optimisation
-    init_from: Path | None  # its encoders, architecture and assignment replace those above
-    baseline: dict[str, Any] | None  # the detector to compare with
+    parent: Model | None  # the model to fine-tune, whose source and architecture are those above
+    baseline: FeatureSource | None  # the detector to compare with
     cache: Cache
     storage: Storage
     device: torch.device

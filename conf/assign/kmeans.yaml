@@ -1,3 +1,4 @@
-name: kmeans
+defaults:
+  - base_kmeans
+
 seed: ${seed}
-soft: false  # weigh every embedding by how near its centre is

@@ -1,2 +1,4 @@
-name: random
+defaults:
+  - base_random
+
 seed: ${seed}

@@ -1,10 +1,7 @@
 # @package _global_
-dataset:
-  name: referit
-  root: data/referit
-  layout: auto  # metadata, refs or raw
-  split_by: null  # refs: which refs(<split_by>).p; by default berkeley, umd, unc, then google
-  test_splits: null  # refs: such as [testA]; by default all that start with "test"
+defaults:
+  - base_referit@dataset
+
 paper:
   K: 12
   boxes: 500

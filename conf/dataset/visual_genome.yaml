@@ -1,8 +1,7 @@
 # @package _global_
-dataset:
-  name: visual_genome
-  root: data/visual_genome
-  split_file: null  # by default densecap_splits.json, in the root or beside it
+defaults:
+  - base_visual_genome@dataset
+
 paper:
   K: 12
   boxes: 500

@@ -1,15 +1,13 @@
 # @package _global_
 # A conditional head over a frozen open-vocabulary detector.
 defaults:
-  - override /proposals: detector
-  - override /regions: detector
-  - override /text: detector
+  - override /features: detector
   - override /model: ranker
 
 optim:
   schedule: cosine
   lr: 2.0e-3
-  batch_size: 200
+  batch_size: 200  # whatever the paper has for the data set
 trainer:
   precision: 32-true  # the head is small and mostly geometry, which bfloat16 would blur
   gradient_clip_val: 2.0

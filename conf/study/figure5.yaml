@@ -6,7 +6,6 @@ defaults:
 run_dir: runs/figure5
 detector_baseline: false
 hydra:
-  mode: MULTIRUN
   sweeper:
     params:
       assign: learned,kmeans

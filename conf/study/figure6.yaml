@@ -8,7 +8,6 @@ detector_baseline: false
 dataset:
   train_fraction: 0.3333
 hydra:
-  mode: MULTIRUN
   sweeper:
     params:
       assign: learned,kmeans

@@ -6,7 +6,6 @@ defaults:
 run_dir: runs/table1
 detector_baseline: false
 hydra:
-  mode: MULTIRUN
   sweeper:
     params:
       system: similarity_no_spatial,similarity,wider,deeper,separate_coarse,separate_kmeans,coarse,random,kmeans,soft_kmeans,learned,entropy,hard

@@ -6,7 +6,6 @@ defaults:
 run_dir: runs/table1d
 detector_baseline: false
 hydra:
-  mode: MULTIRUN
   sweeper:
     params:
       system: fine_tuned

@@ -8,7 +8,6 @@ detector_baseline: false
 paper:
   boxes: 500
 hydra:
-  mode: MULTIRUN
   sweeper:
     params:
       system: similarity,separate_coarse,learned

@@ -6,7 +6,6 @@ defaults:
 run_dir: runs/table3
 detector_baseline: false
 hydra:
-  mode: MULTIRUN
   sweeper:
     params:
       model.M: 64,128,256,512

@@ -6,7 +6,6 @@ defaults:
 run_dir: runs/table4
 detector_baseline: false
 hydra:
-  mode: MULTIRUN
   sweeper:
     params:
       proposals.count: 1000,500,200,100

@@ -6,7 +6,6 @@ defaults:
 run_dir: runs/table7
 detector_baseline: false
 hydra:
-  mode: MULTIRUN
   sweeper:
     params:
       system: similarity_no_spatial,similarity,kmeans,learned

@@ -2,11 +2,12 @@
 
 import logging
 import os
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import distributed
@@ -17,11 +18,23 @@ from cite.runtime import choose_device
 
 # A rank may wait long for another's share of an extraction.
 PATIENCE = timedelta(hours=24)
+# A worker that fails says why. torchrun would add pages about its own view of that.
+QUIET_TORCHRUN = """
+import logging, sys
+from torch.distributed import run
+from torch.distributed.elastic.multiprocessing import SignalException, errors
+logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+try:
+    run.main(sys.argv[1:])
+except (errors.ChildFailedError, SignalException):
+    sys.exit(1)
+"""
 
 
 def asked_devices(trainer: dict[str, Any]) -> int:
+    """On all nodes."""
     devices = trainer["devices"]
-    return len(devices) if isinstance(devices, list) else int(devices)
+    return (len(devices) if isinstance(devices, list) else devices) * trainer.get("num_nodes", 1)
 
 
 def find_cluster(asked: int) -> Any:
@@ -43,21 +56,9 @@ def find_cluster(asked: int) -> Any:
 
 
 @contextmanager
-def processes(trainer: dict[str, Any], in_sweep: bool) -> Iterator[Any]:
-    """Yield the cluster, or None. `trainer` gets the real numbers of devices and nodes."""
-    asked = asked_devices(trainer) * trainer.get("num_nodes", 1)
-    cluster = find_cluster(asked)
-    if in_sweep and (cluster or asked > 1):
-        raise CiteError(
-            "A sweep's job uses one device. Run the jobs side by side with hydra/launcher=joblib "
-            "or submitit_slurm, or start each one alone, without -m, on several devices."
-        )
-    if cluster is None:
-        if asked > 1:
-            _start_here(trainer)
-        yield None
-        return
-
+def joined(cluster: Any, trainer: dict[str, Any]) -> Iterator[None]:
+    """Work as one of a cluster's processes. `trainer` gets the real numbers of devices and nodes."""
+    asked = asked_devices(trainer)
     world = cluster.world_size()
     if asked not in (1, world, int(os.environ.get("LOCAL_WORLD_SIZE", world))):
         raise CiteError(f"{world} processes were started, and trainer.devices asks for {asked}.")
@@ -77,23 +78,22 @@ def processes(trainer: dict[str, Any], in_sweep: bool) -> Iterator[Any]:
         trainer["num_nodes"] = world // per_node
         if not ranks.is_main():
             logging.getLogger("cite").setLevel(logging.ERROR)
-        yield cluster
+        yield
     finally:
         distributed.destroy_process_group()
 
 
-def _start_here(trainer: dict[str, Any]) -> NoReturn:
-    """Run this same command once a device."""
-    from torch.distributed import run
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
+def start_processes(trainer: dict[str, Any], module: str, argument: str) -> bool:
+    """Run `python -m module argument` once for each device. Says whether all succeeded."""
     if trainer.get("num_nodes", 1) != 1:
         raise CiteError("Several nodes have to be started by torchrun or srun.")
     count = asked_devices(trainer)
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // count)))
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    try:
-        run.main(["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}", *sys.argv])
-    except ChildFailedError:
-        sys.exit(1)  # it has said why
-    sys.exit(0)
+    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count))}
+    # In a process of its own, since torchrun takes over the signals.
+    command = [sys.executable, "-c", QUIET_TORCHRUN, "--standalone", "--local-addr=127.0.0.1"]
+    command += [f"--nproc-per-node={count}", "--module", module, argument]
+    with subprocess.Popen(command, env=threads | dict(os.environ)) as launcher:
+        try:
+            return launcher.wait() == 0
+        finally:
+            launcher.terminate()

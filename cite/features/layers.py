@@ -1,0 +1,111 @@
+"""The layers of frozen encoders, on weights that transformers saved. `graphs` can compile them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class QuickGelu(nn.Module):
+    SLOPE = 1.702
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs * (self.SLOPE * inputs).sigmoid()
+
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "quick_gelu": QuickGelu,
+    "gelu": nn.GELU,
+    "gelu_pytorch_tanh": lambda: nn.GELU("tanh"),
+}
+
+
+class Residual(nn.Sequential):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs + super().forward(inputs)
+
+
+class Unquantised(nn.Sequential):
+    """Layers that never run in 8 bits."""
+
+
+class Branches(nn.ModuleList):
+    def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(branch(inputs) for branch in self)
+
+
+class Offset(nn.Module):
+    def __init__(self, values: Tensor) -> None:
+        super().__init__()
+        self.values = nn.Buffer(values)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs + self.values
+
+
+class Attention(nn.Module):
+    def __init__(self, projections: list[nn.Linear], heads: int, causal: bool) -> None:
+        super().__init__()
+        self.projections = Branches(projections)  # the query's, the key's and the value's
+        self.heads = heads
+        self.causal = causal
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        query, key, value = (
+            part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in self.projections(inputs)
+        )
+        seen = F.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
+        return seen.transpose(1, 2).flatten(2)
+
+
+def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
+    """A frozen layer that shares these weights, which may be memory-mapped."""
+    layer = nn.Linear(weight.shape[1], len(weight), bias is not None, device="meta")
+    return _holding(layer, weight, bias)
+
+
+def _holding[Layer: nn.Module](layer: Layer, weight: Tensor, bias: Tensor | None) -> Layer:
+    layer.weight = nn.Parameter(weight.detach().float(), requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias.detach().float(), requires_grad=False)
+    return layer
+
+
+@dataclass
+class Tower:
+    """Reads layers out of a state dict."""
+
+    weights: Mapping[str, Tensor]
+    config: Mapping[str, Any]  # transformers' names; what is left out has OWL-ViT's value
+    causal: bool = False
+
+    def linear(self, name: str) -> nn.Linear:
+        return linear(self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+
+    def norm(self, name: str) -> nn.LayerNorm:
+        gain, shift = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
+        layer = nn.LayerNorm(len(gain), self.config.get("layer_norm_eps", 1e-5), device="meta")
+        return _holding(layer, gain, shift)
+
+    def layers(self, name: str) -> nn.Sequential:
+        """(N, tokens, H) -> the same."""
+        blocks = []
+        for number in range(self.config.get("num_hidden_layers", 12)):
+            layer = f"{name}.layers.{number}"
+            projections = [self.linear(f"{layer}.self_attn.{part}_proj") for part in "qkv"]
+            blocks += [
+                Residual(
+                    self.norm(f"{layer}.layer_norm1"),
+                    Attention(projections, self.config["num_attention_heads"], self.causal),
+                    self.linear(f"{layer}.self_attn.out_proj"),
+                ),
+                Residual(
+                    self.norm(f"{layer}.layer_norm2"),
+                    self.linear(f"{layer}.mlp.fc1"),
+                    ACTIVATIONS[self.config.get("hidden_act", "quick_gelu")](),
+                    self.linear(f"{layer}.mlp.fc2"),
+                ),
+            ]
+        return nn.Sequential(*blocks)

@@ -1,0 +1,49 @@
+"""Find a model by its name: the bundled one, a folder, a hub id, or a bare detector."""
+
+import re
+from os import PathLike
+from pathlib import Path
+
+from cite.errors import CiteError
+from cite.features.detector import FAMILIES, Detector
+from cite.features.hub import Snapshot, download
+from cite.grounding.saved import WEIGHTS, Model, ModelConfig, load_model
+from cite.model import Calibration, Sizes
+from cite.runtime import Runtime
+
+BUNDLED = Path(__file__).parent.parent / "bundled"
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+ZERO_SHOT_THRESHOLD = 0.1  # as in transformers
+
+type ModelName = str | PathLike[str] | None
+
+
+def open_model(name: ModelName, runtime: Runtime) -> Model:
+    """`None` and "bundled" name the bundled model."""
+    path = BUNDLED if name is None else Path(name).expanduser()
+    on_hub = False
+    if not path.exists():
+        # "runs/typo" is a mistyped path, not somebody's repository, if there is a folder "runs".
+        on_hub = isinstance(name, str) and bool(HUB_ID.fullmatch(name)) and not path.parent.exists()
+        if not on_hub and name != "bundled":
+            raise CiteError(f"{path} does not exist. Give a run's model/ folder, or a hub id.")
+        path = download(str(name), None, ("config.json",)) if on_hub else BUNDLED
+    kind = Snapshot(path, "").model_type
+    if kind in FAMILIES:
+        return zero_shot(Detector(model=str(name if on_hub else path)).place(runtime), runtime)
+    if kind:
+        raise CiteError(f"{name} is a {kind} model. Give a CITE model, an OWL-ViT or an OWLv2.")
+    return load_model(download(str(name), None, ("*", WEIGHTS)) if on_hub else path, runtime)
+
+
+def zero_shot(source: Detector, runtime: Runtime) -> Model:
+    """The untrained detector, as a model like any other."""
+    config = ModelConfig(
+        network={"name": "zero_shot"},
+        assignment={"name": "learned"},
+        sizes=Sizes(*source.sizes()),
+        precision="32-true",
+        calibration=Calibration(threshold=ZERO_SHOT_THRESHOLD),
+    )
+    config.training["departures"] = source.departures()
+    return Model(config, config.build_network(), source, None, runtime.device)

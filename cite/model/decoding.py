@@ -1,0 +1,78 @@
+"""From a network's outputs to boxes and scores: for training, evaluation, `ground` and export."""
+
+from typing import NamedTuple
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from cite.boxes import HIT_IOU
+from cite.model.records import Outputs
+from cite.model.voting import vote
+from cite.registry import Settings
+
+
+class Calibration(Settings):
+    """Turns a presence logit into a probability."""
+
+    slope: float = Field(default=1.0, gt=0)
+    intercept: float = 0.0
+    threshold: float = Field(default=0.0, ge=0, le=1)  # a phrase with less presence is absent
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return torch.sigmoid(self.slope * logits.float() + self.intercept)
+
+
+UNCALIBRATED = Calibration()
+
+
+class Answers(NamedTuple):
+    """Each query's best N boxes, in order."""
+
+    boxes: Tensor  # (Q, N, 4) pixels
+    scores: Tensor  # (Q, N): the probability that the box is a right answer
+    found: Tensor  # (Q, N): false where a query has fewer than N
+    presence: Tensor  # (Q,): the probability that the phrase is in the photo
+    present: Tensor  # (Q,): whether that reaches the threshold
+
+    def cpu(self) -> Answers:
+        return Answers(*(values.cpu() for values in self))
+
+
+def decode(
+    outputs: Outputs,
+    voting: bool = False,
+    calibration: Calibration = UNCALIBRATED,
+    top: int = 1,
+    distinct: bool = False,
+) -> Answers:
+    """Of equal candidates the earlier wins. `distinct` drops those that overlap a better one."""
+    boxes, logits = outputs.boxes.float(), outputs.logits.float()
+    if voting:
+        with torch.autocast(boxes.device.type, enabled=False):
+            boxes, logits = vote(boxes, logits)
+    if top == 1:
+        order = logits.argmax(1, keepdim=True)
+    elif distinct:
+        order = _without_overlaps(boxes, logits, top)
+    else:
+        order = logits.argsort(dim=1, descending=True, stable=True)[:, :top]
+    places = order.clamp_min(0)
+    chosen = logits.gather(1, places).masked_fill(order < 0, -torch.inf)
+    presence = calibration.probabilities(outputs.presence)
+    return Answers(
+        boxes=boxes.gather(1, places[..., None].expand(-1, -1, 4)),
+        scores=presence[:, None] * chosen.exp().clamp_max(1),
+        found=chosen > -torch.inf,
+        presence=presence,
+        present=presence >= calibration.threshold,
+    )
+
+
+def _without_overlaps(boxes: Tensor, logits: Tensor, top: int) -> Tensor:
+    """The candidates that NMS keeps, padded with -1."""
+    from torchvision.ops import nms
+
+    kept = [nms(*query, HIT_IOU)[:top] for query in zip(boxes, logits, strict=True)]
+    return pad_sequence(kept, batch_first=True, padding_value=-1)

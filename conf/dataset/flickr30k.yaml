@@ -1,2 +1,0 @@
-name: flickr30k
-root: data/flickr30k

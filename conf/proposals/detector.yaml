@@ -1,1 +1,0 @@
-name: detector  # set by the top-level detector.*

@@ -1,2 +1,0 @@
-name: pixels
-grid: 8

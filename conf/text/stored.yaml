@@ -1,1 +1,0 @@
-name: stored  # in the files of dataset=hdf5
