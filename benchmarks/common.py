@@ -5,12 +5,11 @@ import platform
 import sys
 import time
 import warnings
-from pathlib import Path
 
 import torch
 
-from cite.cli.config import compose
-from cite.cli.experiment import experiment_from
+from cite.training.config import compose
+from cite.training.experiment import experiment_from
 
 warnings.simplefilter("ignore")
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -20,9 +19,8 @@ missed = []
 
 
 def experiment(root, *overrides):
-    values = compose(["dataset=flickr30k", "detector_baseline=false", *overrides])
-    values["dataset"]["root"] = Path(root)
-    return experiment_from(values)
+    settings = {"dataset": {"name": "flickr30k", "root": root}, "detector_baseline": False}
+    return experiment_from(compose("train", overrides, settings))
 
 
 def seconds(work, *arguments):
@@ -34,7 +32,7 @@ def seconds(work, *arguments):
 def print_hardware():
     capability = torch.backends.cpu.get_cpu_capability()
     print(
-        f"{platform.machine()} {capability}, {torch.get_num_threads()} threads, "
+        f"{torch.cpu.get_capabilities().get('cpu_name', platform.machine())} {capability}, {torch.get_num_threads()} threads, "
         f"torch {torch.__version__}"
     )
 

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from operator import length_hint
 from pathlib import Path
@@ -97,7 +97,7 @@ def progress[Item](
 
 def map_on_cores[Item, Result](
     work: Callable[[Item], Result], items: Iterable[Item]
-) -> Iterator[Result]:
+) -> Generator[Result]:
     """`map`, in order, with an item a core: much of a photo's work cannot use several."""
     cores = torch.get_num_threads()
     workers = min(cores, MAX_WORKERS, length_hint(items, cores))

@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from cite.cli.console import command
+from cite.compiled import preload_detector
 
 CHECKPOINT = "a model folder or hub id, also of a bare detector (default: the bundled model)"
 DEVICES = "auto, cpu, cuda or cuda:N"
@@ -147,4 +148,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if listed:
         getattr(options, listed).extend(rest)
     with command():
+        if options.command in ("ground", "match"):
+            preload_detector()
         import_module(f"cite.cli.{options.command}").run(options)

@@ -66,7 +66,8 @@ def export_onnx(model: Model, folder: Path) -> None:
         raise CiteError("assign=random and coarse look phrases up by their text; ONNX cannot.")
     side, length = detector.side, detector.tokens
     pixels = torch.zeros(side, side, 3, dtype=torch.uint8)
-    tokens = tokenizer("a", padding="max_length", max_length=length)["input_ids"]
+    tokenizer.enable_padding(length=length)
+    tokens = tokenizer.encode("a").ids
     with new_folder(folder) as partial, torch.no_grad():
         partial.mkdir()
         photo = PhotoGraph(detector)
@@ -75,12 +76,10 @@ def export_onnx(model: Model, folder: Path) -> None:
         inputs = {"tokens": torch.tensor(tokens), "boxes": boxes, "features": features}
         outputs = ["box", "score", "presence"]
         _write(PhraseGraph(detector, model), inputs, outputs, partial / "phrase.onnx")
-        tokenizer.backend_tokenizer.save(str(partial / "tokenizer.json"))
+        tokenizer.save(str(partial / "tokenizer.json"))
         description = {
             "side": side,
             "pads": detector.pads,
-            "tokens": length,
-            "padding_token": tokenizer.pad_token_id,
             "replaced_characters": {code: chr(to) if to else "" for code, to in INVISIBLE.items()},
             "threshold": model.config.calibration.threshold,
         }

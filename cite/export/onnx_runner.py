@@ -29,8 +29,6 @@ class OnnxGrounder:
         self.phrase_graph = InferenceSession(folder / "phrase.onnx")
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.tokenizer.encode_special_tokens = True  # a phrase's text is only ever text
-        self.tokenizer.enable_truncation(settings["tokens"])
-        self.tokenizer.enable_padding(length=settings["tokens"], pad_id=settings["padding_token"])
 
     def ground(self, photo: Image.Image, phrases: Sequence[str]) -> list[dict[str, Any]]:
         """Each phrase's box, in pixels of the upright photo."""

@@ -131,7 +131,8 @@ class Backbone(RegionEncoder):
         identity = self.identity()
 
         def frozen(stage: str, build: Callable[[], nn.Module], *shape: int) -> Frozen:
-            return freeze(build, shape, precision, self._runtime, identity | {"stage": stage})
+            named = identity | {"stage": stage}
+            return freeze(build, shape, precision, self._runtime, named, attends=False)
 
         convolutions = frozen("convolutions", lambda: vgg().for_inference(), 1, 3, -1, -1)
         return partial(fc7, convolutions, frozen("head", lambda: vgg().head, 1, -1, POOLED_SIZE))

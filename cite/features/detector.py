@@ -8,14 +8,16 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from cite.abilities import Can
 from cite.boxes import clip, extent
 from cite.errors import CiteError
+from cite.features.clip_tokens import load_tokenizer
 from cite.features.frozen import Frozen, freeze
-from cite.features.hub import Snapshot, load_pretrained
+from cite.features.hub import Snapshot
 from cite.features.owl import Owl
 from cite.features.source import FEATURES, CacheKind, FeatureSource
 from cite.images import fit_longer_side
@@ -26,6 +28,7 @@ from cite.runtime import EncoderPrecision, Together, choose_encoder_precision
 FAMILIES = ("owlvit", "owlv2")
 PADDING_GREY = (128, 128, 128)
 PHRASES_AT_ONCE = 128
+REDUCING_GAP = 3  # averaging blocks down to so many times the wanted size does not show
 LONGEST_PHRASE = 1000  # characters; far more than fill the tokens
 
 
@@ -34,7 +37,7 @@ class Detector(FeatureSource):
     name: str = "detector"
     model: str = "google/owlvit-base-patch32"  # on the hub, or a folder
     revision: str | None = None
-    precision: EncoderPrecision = "auto"  # of the photo's tower; the rest runs in float32
+    precision: EncoderPrecision = "auto"
 
     version: ClassVar[int] = 2
     can: ClassVar[Can] = Can.ENCODE_PHOTOS | Can.SCORE_REGIONS
@@ -47,13 +50,16 @@ class Detector(FeatureSource):
         return self.hub
 
     def portable(self) -> tuple[Owl, Any]:
-        return Owl(self.hub.folder, torch.device("cpu")), self.tokenizer
+        plain = Owl(self.hub.folder, torch.device("cpu"))
+        return plain, load_tokenizer(self.hub.folder, plain.tokens)
 
     def saved_settings(self) -> dict[str, Any]:
         return super().saved_settings() | {"revision": self.hub.revision}
 
     def cache_key(self, kind: CacheKind) -> dict[str, Any]:
-        return self.identity() | ({"precision": "float32"} if kind == "phrases" else {})
+        return self.identity() | (
+            {"precision": self._precision_of("text")} if kind == "phrases" else {}
+        )
 
     def departures(self) -> list[str]:
         return [f"proposals, regions and phrases all come from {self.model}"]
@@ -66,6 +72,13 @@ class Detector(FeatureSource):
     def chosen_precision(self) -> EncoderPrecision:
         return choose_encoder_precision(self.precision, self._device)
 
+    def _precision_of(self, stage: str) -> EncoderPrecision:
+        """Only the photo's tower runs in 8 bits. The heads place the boxes, in float32."""
+        chosen = self.chosen_precision()
+        if stage == "text" and chosen != "float32":
+            return choose_encoder_precision("bfloat16", self._device)
+        return chosen if stage == "vision" else "float32"
+
     @cached_property
     def hub(self) -> Snapshot:
         hub = self.find_model(self.model, self.revision)
@@ -76,7 +89,7 @@ class Detector(FeatureSource):
     @cached_property
     def network(self) -> Owl:
         def frozen(stage: str, build: Callable[[], nn.Module], shape: Sequence[int]) -> Frozen:
-            precision = self.chosen_precision() if stage == "vision" else "float32"
+            precision = self._precision_of(stage)
             return freeze(build, shape, precision, self._runtime, identity | {"stage": stage})
 
         identity = self.identity()
@@ -84,9 +97,7 @@ class Detector(FeatureSource):
 
     @cached_property
     def tokenizer(self) -> Any:
-        from transformers import CLIPTokenizer
-
-        return load_pretrained(CLIPTokenizer, self.hub.folder)
+        return load_tokenizer(self.hub.folder, self.network.tokens)
 
     @cached_property
     def detect_together(self) -> Together:
@@ -94,7 +105,7 @@ class Detector(FeatureSource):
 
     @torch.inference_mode()
     def encode_photo(self, photo: Image.Image, photo_id: str) -> Regions:
-        pixels = torch.from_numpy(np.array(self._square(photo)))
+        pixels = self._square(photo)
         if self._device.type == "cpu":  # one photo already fills the cores
             corners, features = (part[0] for part in self.network.detect(pixels[None]))
         else:
@@ -102,13 +113,14 @@ class Detector(FeatureSource):
         frame = (max(photo.size), max(photo.size)) if self.network.pads else photo.size
         return Regions(clip(corners * extent(frame, corners), photo.size), features, photo.size)
 
-    def _square(self, photo: Image.Image) -> Image.Image:
+    def _square(self, photo: Image.Image) -> Tensor:
+        """(side, side, 3) bytes."""
         side = self.network.side
         if not self.network.pads:
-            return photo.resize((side, side), Image.Resampling.BICUBIC)
+            return stretched(photo, side)
         square = Image.new("RGB", (side, side), PADDING_GREY)
         square.paste(fit_longer_side(photo, side))
-        return square
+        return torch.from_numpy(np.array(square))
 
     def canonical(self, phrase: str) -> str:
         return super().canonical(phrase)[:LONGEST_PHRASE]
@@ -116,12 +128,7 @@ class Detector(FeatureSource):
     @torch.no_grad()
     def encode_phrases(self, phrases: Sequence[str]) -> Phrases:
         """A phrase longer than the text tower takes (14 tokens) is read from its start."""
-        tokens = self.tokenizer(
-            list(phrases),
-            truncation=True,
-            max_length=self.network.tokens,
-            split_special_tokens=True,
-        )["input_ids"]
+        tokens = [self.tokenizer.encode(phrase).ids for phrase in phrases]
         # Batches of like lengths need little padding, which would be most of the work.
         order = torch.tensor([len(ids) for ids in tokens]).argsort(stable=True)
         batches = (
@@ -130,3 +137,11 @@ class Detector(FeatureSource):
         )
         embedded = [self.network.embed_tokens(ids.to(self._device)) for ids in batches]
         return Phrases.concatenate(embedded)[order.argsort()]
+
+
+def stretched(photo: Image.Image, side: int) -> Tensor:
+    """As Pillow's bicubic resizing, and many times as fast."""
+    across, down = (max(1, length // (REDUCING_GAP * side)) for length in photo.size)
+    channels = torch.from_numpy(np.array(photo.reduce((across, down)))).permute(2, 0, 1)
+    resized = F.interpolate(channels[None], (side, side), mode="bicubic", antialias=True)
+    return resized[0].permute(1, 2, 0)

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cite.compiled import file_name, load_graph
 from cite.errors import CiteError
 from cite.runtime import EncoderPrecision, Runtime, has_bfloat16
-from cite.storage import file_digest, read_tensors, write_tensors
+from cite.storage import digest, file_digest, replacing
 
-GRAPH = "graph.safetensors"
-
-type Frozen = Callable[[Tensor], Any]  # float32 in; one or several float32 tensors out
+type Frozen = Callable[[Tensor], Any]  # one or several float32 tensors out
 
 
 def freeze(
@@ -23,11 +22,12 @@ def freeze(
     precision: EncoderPrecision,
     runtime: Runtime,
     identity: Mapping[str, Any],
+    attends: bool = True,
 ) -> Frozen:
     """`identity` names the weights. `build` is not called if their graph has been kept."""
     if runtime.device.type != "cpu":
         return InTorch(build(), precision, runtime.device)
-    return InOpenVino(_compiled(build, shape, precision, runtime, identity))
+    return InOpenVino(_compiled(build, shape, precision, runtime, identity, attends))
 
 
 class InTorch:
@@ -62,32 +62,37 @@ def _compiled(
     precision: EncoderPrecision,
     runtime: Runtime,
     identity: Mapping[str, Any],
+    attends: bool,
 ) -> Any:
     from cite.features.graphs import build_graph, openvino
 
-    core = openvino.Core()
-    # Between the 8-bit products too, where attention is the largest cost.
-    reduced = precision != "float32" and has_bfloat16(runtime.device)
+    # Between 8-bit products, bfloat16 pays only for attention.
+    reduced = precision == "bfloat16" or (precision == "int8" and attends)
     options = {
-        "INFERENCE_PRECISION_HINT": "bf16" if reduced else "f32",
+        "INFERENCE_PRECISION_HINT": "bf16" if reduced and has_bfloat16(runtime.device) else "f32",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,  # other threads and processes share the cores
     }
-    path = None
-    # Other precisions would store the weights again, to save little time.
-    if runtime.graph_folder and precision == "int8":
-        key = {
-            "shape": list(shape),
-            "openvino": openvino.__version__,
-            "cpu": [torch.backends.cpu.get_cpu_capability(), dict(torch.cpu.get_capabilities())],
-            "code": [file_digest(file) for file in sorted(Path(__file__).parent.glob("*.py"))],
-        }
-        with suppress(CiteError, RuntimeError):  # not kept yet, damaged, or a read-only cache
-            path = runtime.graph_folder({**identity, **key}) / GRAPH
-            return core.import_model(read_tensors(path)["graph"].numpy().tobytes(), "CPU", options)
-    graph = core.compile_model(build_graph(build(), shape, precision == "int8"), "CPU", options)
-    if path:
-        with suppress(CiteError):
-            packed = torch.frombuffer(graph.export_model().getbuffer(), dtype=torch.uint8)
-            write_tensors(path, {"graph": packed})
+    key = {
+        "shape": list(shape),
+        "precision": precision,
+        "options": options,
+        "openvino": openvino.__version__,
+        "cpu": [
+            torch.backends.cpu.get_cpu_capability(),
+            digest(dict(torch.cpu.get_capabilities())),
+        ],
+        "code": digest([file_digest(file) for file in sorted(Path(__file__).parent.glob("*.py"))]),
+    }
+    folder = None
+    with suppress(CiteError):  # grounding needs no cache that can be written
+        folder = runtime.graph_folder and runtime.graph_folder({**identity, **key})
+    if folder and (graph := load_graph(folder, options)) is not None:
+        return graph
+    lowered = build_graph(build(), shape, precision == "int8")
+    graph = openvino.Core().compile_model(lowered, "CPU", options)
+    if folder:
+        packed = graph.export_model().getvalue()
+        with suppress(CiteError), replacing(folder / file_name(packed)) as partial:
+            partial.write_bytes(packed)
     return graph

@@ -1,32 +1,30 @@
 """Torch layers as an OpenVINO graph, in which attention and activations are fused."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from cite.features.layers import Attention, Branches, Offset, QuickGelu, Residual, Unquantised
+from cite.compiled import import_openvino
+from cite.features.layers import (
+    Attention,
+    Branches,
+    Offset,
+    Patches,
+    QuickGelu,
+    Residual,
+    TimesFirst,
+    Unquantised,
+    linear,
+)
 
 LEVELS = 127
 SMALLEST_PEAK = 1e-6
 
 type Node = Any
-
-
-def import_openvino() -> Any:
-    """Without its model converter, whose import reports to an analytics service."""
-    converter = "openvino.tools.ovc"
-    if "openvino" in sys.modules:
-        return sys.modules["openvino"]
-    sys.modules[converter] = None  # type: ignore[assignment]
-    try:
-        return import_module("openvino")
-    finally:
-        del sys.modules[converter]
 
 
 openvino = import_openvino()
@@ -35,7 +33,8 @@ op = openvino.opset15
 
 def build_graph(module: nn.Module, shape: Sequence[int], int8: bool) -> Any:
     """`shape` is the input's, with -1 where it varies. In 8 bits, its first number is 1."""
-    inputs = op.parameter(list(shape), np.float32)
+    takes_bytes = any(isinstance(layer, Patches) for layer in module.modules())
+    inputs = op.parameter(list(shape), np.uint8 if takes_bytes else np.float32)
     outputs = Lowering(int8).lower(module, inputs)
     return openvino.Model(outputs if isinstance(outputs, list) else [outputs], [inputs])
 
@@ -56,7 +55,7 @@ class Lowering:
             case Attention():
                 return self.attention(module, inputs)
             case nn.Linear():
-                return self.linear([module], inputs)[0]
+                return self.linear(module, inputs)
             case nn.Conv2d():
                 return self.convolution(module, inputs)
             case nn.LayerNorm():
@@ -68,6 +67,16 @@ class Lowering:
                 return op.max_pool(inputs, strides, [1, 1], [0, 0], [0, 0], kernel).output(0)
             case Offset():
                 return op.add(inputs, _real(module.values[None]))
+            case Patches():
+                grid = op.reshape(inputs, _whole(module.grid), False)
+                rows = op.reshape(
+                    op.transpose(grid, _whole([0, 1, 3, 2, 4])), _whole(module.rows), False
+                )
+                centred = op.subtract(op.convert(rows, "f32"), _real(module.MID_GREY))
+                return op.pad(centred, _whole([0, 1, 0]), _whole([0, 0, 0]), "constant")
+            case TimesFirst():
+                first, rest = op.variadic_split(inputs, _whole([1]), _whole([1, -1])).outputs()
+                return op.multiply(rest, first)
             case QuickGelu():
                 return op.swish(inputs, _real(module.SLOPE))
             case nn.GELU():
@@ -80,36 +89,34 @@ class Lowering:
 
     def attention(self, module: Attention, inputs: Node) -> Node:
         projections: Any = list(module.projections)
+        weights, biases = zip(*((part.weight, part.bias) for part in projections), strict=True)
+        projected = self.linear(linear(torch.cat(weights), torch.cat(biases)), inputs)
         size, order = projections[0].out_features, _whole([0, 2, 1, 3])
         by_head = _whole([0, 0, module.heads, size // module.heads])
         query, key, value = (
             op.transpose(op.reshape(part, by_head, True), order)
-            for part in self.linear(projections, inputs)
+            for part in op.split(projected, 2, len(projections)).outputs()
         )
         seen = op.scaled_dot_product_attention(query, key, value, causal=module.causal)
         return op.reshape(op.transpose(seen, order), _whole([0, 0, size]), True)
 
-    def linear(self, layers: Sequence[nn.Linear], inputs: Node) -> list[Node]:
-        """Several layers on one input. Each row has its own range, so it owes nothing to others."""
+    def linear(self, layer: nn.Linear, inputs: Node) -> Node:
+        """Each row has its own range, so it owes nothing to the others."""
         if self.int8:
-            peaks, size = _peaks(inputs, [-1]), layers[0].in_features
-            # As 1 x 1 convolutions: without VNNI, the 8-bit matrix product is slower than float32.
-            pixels = op.reshape(
-                op.multiply(inputs, op.divide(_real(1), peaks)), _whole([1, 1, -1, size]), False
-            )
+            # OpenVINO keeps in float32 whatever reaches the output without passing a matrix product.
+            # This one, by 1, leaves only the residual stream so.
+            peaks = op.matmul(_peaks(inputs, [-1]), _real(torch.ones(1, 1)), False, True)
+            rows = op.divide(inputs, peaks)
+            # As a 1 x 1 convolution: without VNNI, the 8-bit matrix product is slower than float32.
+            pixels = op.reshape(rows, _whole([1, 1, -1, layer.in_features]), False)
             levels = _quantised(op.transpose(pixels, _whole([0, 3, 1, 2])))
-            products = []
-            for layer in layers:
-                maps = _convolved(levels, _weights(layer.weight[..., None, None]))
-                shape = _whole([1, -1, layer.out_features])
-                rows = op.reshape(op.transpose(maps, _whole([0, 2, 3, 1])), shape, False)
-                products.append(op.multiply(rows, peaks))
+            maps = _convolved(levels, _weights(layer.weight[..., None, None]))
+            shape = _whole([1, -1, layer.out_features])
+            rows = op.reshape(op.transpose(maps, _whole([0, 2, 3, 1])), shape, False)
+            product = op.multiply(rows, peaks)
         else:
-            products = [op.matmul(inputs, _real(layer.weight), False, True) for layer in layers]
-        return [
-            product if layer.bias is None else op.add(product, _real(layer.bias[None, None]))
-            for layer, product in zip(layers, products, strict=True)
-        ]
+            product = op.matmul(inputs, _real(layer.weight), False, True)
+        return product if layer.bias is None else op.add(product, _real(layer.bias[None, None]))
 
     def convolution(self, layer: Any, inputs: Node) -> Node:
         """Each photo has its own range."""

@@ -45,6 +45,28 @@ class Offset(nn.Module):
         return inputs + self.values
 
 
+class Patches(nn.Module):
+    """(N, side, side, 3) bytes -> a row for each patch, centred, after a row of zeros."""
+
+    MID_GREY = 128
+
+    def __init__(self, cells: int, side: int) -> None:
+        super().__init__()
+        self.grid = [-1, cells, side, cells, 3 * side]
+        self.rows = [-1, cells * cells, 3 * side * side]
+
+    def forward(self, squares: Tensor) -> Tensor:
+        patches = squares.reshape(self.grid).transpose(2, 3).reshape(self.rows)
+        return F.pad(patches.float() - self.MID_GREY, (0, 0, 1, 0))
+
+
+class TimesFirst(nn.Module):
+    """Each patch's token times the class token, which comes first."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return tokens[:, 1:] * tokens[:, :1]
+
+
 class Attention(nn.Module):
     def __init__(self, projections: list[nn.Linear], heads: int, causal: bool) -> None:
         super().__init__()

@@ -17,12 +17,11 @@ from torch.nn import functional as F
 from cite.boxes import from_centres
 from cite.errors import CiteError, reason
 from cite.features.frozen import Frozen
-from cite.features.layers import Branches, Offset, Tower, Unquantised, linear
+from cite.features.layers import Branches, Offset, Patches, TimesFirst, Tower, Unquantised, linear
 from cite.phrases import Phrases
 
 # CLIP's, for each channel.
 MEAN, DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-MID_GREY = 128
 HEADS = {"vision": 12, "text": 8}  # where a config leaves them out
 
 # Given a stage's name, its layers and its input's shape, makes the function that runs it.
@@ -77,10 +76,9 @@ class Owl:
                 )
             )
             self.box_bias = self._box_bias().to(device)
-            count, size = self.places.shape
             self.stages = Stages(
-                freeze("vision", self._vision_layers, (1, count, self.kernels[0].numel())),
-                freeze("heads", self._head_layers, (1, count - 1, size)),
+                freeze("vision", self._vision_layers, (1, self.side, self.side, 3)),
+                freeze("heads", self._head_layers, (1, *self.places.shape)),
                 freeze("text", self._text_layers, (-1, -1, self.words.shape[1])),
             )
         except (OSError, ValueError, KeyError, SafetensorError) as error:
@@ -106,12 +104,8 @@ class Owl:
 
     def detect(self, squares: Tensor) -> tuple[Tensor, Tensor]:
         """(N, side, side, 3) bytes -> boxes (N, R, 4) in [0, 1] of the square, and features."""
-        grid = squares.reshape(len(squares), self.cells, self.kernels.shape[-1], self.cells, -1)
-        patches = grid.transpose(2, 3).flatten(3).flatten(1, 2)
-        # The class token is a patch of zeros, once they are centred.
-        patches = F.pad(patches, (0, 0, 1, 0), value=MID_GREY)
-        states = self.stages.vision(patches.float() - MID_GREY)
-        hidden, moves, classes, scale, shift = self.stages.heads(states[:, 1:] * states[:, :1])
+        # Any torch in between would leave its threads spinning on the cores that these need.
+        hidden, moves, classes, scale, shift = self.stages.heads(self.stages.vision(squares))
         scale = F.elu(scale) + 1
         gain = scale / (classes.norm(dim=2, keepdim=True) + 1e-6)
         features = torch.cat([gain * hidden, gain, scale * shift], dim=2)
@@ -128,10 +122,11 @@ class Owl:
         # The pixels' normalisation goes into the first layer's weights.
         mean, deviation = torch.tensor(MEAN), torch.tensor(DEVIATION)
         kernels = self.kernels.permute(0, 2, 3, 1) / deviation
-        of_grey = (kernels * (MID_GREY / 255 - mean)).sum((1, 2, 3))
+        of_grey = (kernels * (Patches.MID_GREY / 255 - mean)).sum((1, 2, 3))
         whole = self.weights["vision_model.embeddings.class_embedding"].float()
         starts = torch.cat([whole[None], of_grey.expand(len(self.places) - 1, -1)])
         return nn.Sequential(
+            Patches(self.cells, self.kernels.shape[-1]),
             Unquantised(linear(kernels.flatten(1) / 255)),
             Offset(starts + self.places),
             self.vision.norm("vision_model.pre_layernorm"),
@@ -147,7 +142,7 @@ class Owl:
             nn.Sequential(first, nn.GELU(), second, nn.GELU(), third),
             *(self.vision.linear(f"class_head.{name}") for name in classes),
         ]
-        return nn.Sequential(self.vision.norm("layer_norm"), Branches(heads))
+        return nn.Sequential(TimesFirst(), self.vision.norm("layer_norm"), Branches(heads))
 
     def _text_layers(self) -> nn.Module:
         return nn.Sequential(

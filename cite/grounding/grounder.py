@@ -123,13 +123,18 @@ class Grounder:
         store = PhraseStore(self.model.source)
         most = max((len(question.phrases) for question in questions), default=0)
         size = min(MAX_PHOTOS, PHRASES_AT_ONCE // max(1, most)) or 1
-        encoded = zip(map_on_cores(catching(self.encode), photos), questions, strict=True)
-        for batch in batched(encoded, size, strict=False):
-            readable = [(p, question) for p, question in batch if not isinstance(p, PhotoError)]
-            store.remember(phrase for _, question in readable for phrase in question.phrases)
-            found = self.answer([(p.regions, question) for p, question in readable], store, top)
-            for photo, _ in batch:
+        encoded = map_on_cores(catching(self.encode), photos)
+        for asked in batched(questions, size, strict=False):
+            store.remember(phrase for question in asked for phrase in question.phrases)
+            batch = list(islice(encoded, len(asked)))
+            pairs = zip(batch, asked, strict=True)
+            readable = [
+                (p.regions, question) for p, question in pairs if not isinstance(p, PhotoError)
+            ]
+            found = self.answer(readable, store, top)
+            for photo in batch:
                 yield photo if isinstance(photo, PhotoError) else Hits(next(found), photo.photo)
+        encoded.close()
 
     def answer(
         self, asked: Sequence[tuple[Regions, Question]], store: PhraseStore, top: int = 1

@@ -1,7 +1,6 @@
 """The cache folder: `<kind>/<settings key>/...`, each group with a note of what it holds."""
 
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from functools import partial
@@ -9,8 +8,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
-from platformdirs import user_cache_path
 
+from cite.compiled import ABOUT, GRAPHS, cache_folder
 from cite.errors import CiteError, DamagedFileError
 from cite.regions import Regions, two_bytes
 from cite.runtime import Runtime
@@ -18,7 +17,6 @@ from cite.storage import Tensors, digest, read_tensors, write_json
 
 Storage = Literal["float16", "uint8", "none"]
 
-ABOUT = "about.json"
 SPARE_BYTES = 200 << 20  # left free for logs and the saved model
 
 
@@ -40,8 +38,7 @@ class Group(NamedTuple):
 
 class Cache:
     def __init__(self, folder: Path | None = None) -> None:
-        default = os.environ.get("CITE_CACHE") or user_cache_path("cite")
-        self.folder = Path(folder or default).expanduser().absolute()
+        self.folder = cache_folder(folder)
 
     def group(self, kind: str, settings: dict[str, Any]) -> Path:
         """The folder for all that these settings produce. The note's date is its last use."""
@@ -51,7 +48,7 @@ class Cache:
 
     def runtime(self, device: torch.device) -> Runtime:
         """For encoders on this device, whose compiled graphs are kept here."""
-        return Runtime(device, partial(self.group, "graphs"))
+        return Runtime(device, partial(self.group, GRAPHS))
 
     def notes(self, kind: str = "*") -> Iterator[tuple[Path, dict[str, Any]]]:
         """Only of folders that `group` made, so that pruning touches nothing else."""

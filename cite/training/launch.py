@@ -57,7 +57,7 @@ def find_cluster(asked: int) -> Any:
 
 @contextmanager
 def joined(cluster: Any, trainer: dict[str, Any]) -> Iterator[None]:
-    """Work as one of a cluster's processes. `trainer` gets the real numbers of devices and nodes."""
+    """Be one of a cluster's processes. `trainer` gets the real numbers of devices and nodes."""
     asked = asked_devices(trainer)
     world = cluster.world_size()
     if asked not in (1, world, int(os.environ.get("LOCAL_WORLD_SIZE", world))):

@@ -1,0 +1,72 @@
+"""A new photo with five new phrases, beside one pass of transformers' own OWL-ViT.
+
+    python benchmarks/grounding.py FLICKR30K_ROOT [PRECISION...]
+
+The contenders take turns on the same photos and phrases, from the file to the boxes.
+"""
+
+import sys
+from functools import partial
+from itertools import batched
+from pathlib import Path
+from statistics import median
+
+import torch
+from common import finish, print_hardware, report, seconds
+from PIL import Image
+
+import cite
+from cite.datasets import DATASETS
+from cite.runtime import has_bfloat16
+
+OWL = "google/owlvit-base-patch32"
+PHOTOS, WARM_UP, PHRASES = 24, 3, 5
+
+
+def transformers_pass(dtype=None):
+    """By default in the faster precision that this CPU has."""
+    from transformers import OwlViTForObjectDetection, OwlViTProcessor
+
+    dtype = dtype or (torch.bfloat16 if has_bfloat16(torch.device("cpu")) else torch.float32)
+    model = OwlViTForObjectDetection.from_pretrained(OWL, dtype=dtype)
+    processor = OwlViTProcessor.from_pretrained(OWL)
+
+    @torch.inference_mode()
+    def ground(path, phrases):
+        inputs = processor(Image.open(path), [phrases], truncation=True, return_tensors="pt")
+        outputs = model(**inputs.to(dtype))
+        return outputs.pred_boxes[0, outputs.logits[0].argmax(0)]
+
+    return ground
+
+
+def questions(root):
+    """No phrase comes twice."""
+    dataset = DATASETS.build({"name": "flickr30k", "root": root})
+    samples = [sample for split, sample in dataset.read() if split == "val"]
+    texts = dict.fromkeys(phrase.text.lower() for sample in samples for phrase in sample.phrases)
+    paths = map(dataset.photo_path, samples[: WARM_UP + PHOTOS])
+    return list(zip(paths, map(list, batched(texts, PHRASES, strict=False)), strict=False))
+
+
+def main(root, *precisions):
+    print_hardware()
+    dtypes = [torch.float32, *[torch.bfloat16] * has_bfloat16(torch.device("cpu"))]
+    theirs = {f"transformers, {dtype}": transformers_pass(dtype) for dtype in dtypes}
+    load = partial(cite.load, device="cpu")
+    ours = {f"CITE, {name}": load(precision=name).ground for name in precisions or ["auto"]}
+    times = {name: [] for name in theirs | ours}
+    for question in questions(Path(root)):
+        for name, ground in (theirs | ours).items():
+            times[name].append(seconds(ground, *question))
+    usual = {name: median(found[WARM_UP:]) for name, found in times.items()}
+    for name, time in usual.items():
+        report(name, time, "s")
+        if name in ours:
+            ratio = min(map(usual.get, theirs)) / time
+            report("  against the faster", ratio, "x", at_least=2.2 if "auto" in name else None)
+    finish()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
