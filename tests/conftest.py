@@ -7,10 +7,8 @@ import tiny_models
 import torch
 from hypothesis import settings
 
-from cite.cli.config import compose
-from cite.cli.experiment import experiment_from
+import cite
 from cite.datasets import DATASETS
-from cite.training.run import train
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -64,8 +62,7 @@ def run(tmp_path_factory):
 
     def start(*overrides):
         folder = tmp_path_factory.mktemp("run")
-        typed = [override.partition("=")[0] for override in overrides]
-        return train(experiment_from(compose(list(overrides)), typed), folder), folder
+        return cite.train(None, *overrides, run_dir=folder).metrics, folder
 
     return start
 

@@ -4,7 +4,20 @@ import torch
 from hypothesis import strategies as st
 
 from cite.model import Queries
+from cite.phrases import Phrases
 from cite.regions import Regions
+from cite.training.config import compose
+from cite.training.experiment import experiment_from
+
+
+def experiment(*overrides):
+    return experiment_from(compose("train", overrides))
+
+
+def losses(network, batch):
+    """Each term of the loss of the paper's network or the ranker."""
+    criterion = getattr(network, "networks", [network])[0].settings.criterion(network.assigner)
+    return criterion(network.forward_training(batch), batch)
 
 
 @st.composite
@@ -23,7 +36,7 @@ def plain_iou(first, second):
 
 
 def make_queries(
-    proposals, targets, photo_of, phrase_of=None, region_size=6, phrase_size=5, size=(24, 24)
+    proposals, targets, photo_of, phrase_of=None, region_size=6, key_size=0, size=(24, 24)
 ):
     """`proposals` is a list of boxes for each photo, `targets` one for each query."""
     phrase_of = phrase_of or list(range(len(targets)))
@@ -36,7 +49,8 @@ def make_queries(
             Regions(torch.tensor(b).float(), torch.randn(len(b), region_size).half(), size)
             for b in proposals
         ],
-        phrases=torch.randn(len(texts), phrase_size).half(),
+        origins=[""] * len(proposals),
+        phrases=Phrases.of(*(torch.randn(len(texts), size).half() for size in (5, key_size))),
         texts=texts,
         photo_of=torch.tensor(photo_of),
         phrase_of=torch.tensor(phrase_of),
@@ -44,4 +58,6 @@ def make_queries(
         captions=[""] * len(targets),
         targets=padded,
         parts=padded,
+        ignored=torch.zeros_like(padded),
+        exhaustive=torch.zeros(len(proposals), dtype=torch.bool),
     )

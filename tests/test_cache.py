@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from PIL import Image
+from reference import experiment
 
-from cite.cli.config import compose
-from cite.cli.experiment import experiment_from
 from cite.cli.main import main
 from cite.errors import CiteError
 from cite.features.pixels import Pixels
@@ -28,10 +27,8 @@ def root(shapes_root, tmp_path):
 @pytest.fixture
 def opened(small, root, tmp_path):
     def open_splits(*overrides):
-        values = compose(
-            [*small, f"dataset.root={root}", f"cache_dir={tmp_path / 'cache'}", *overrides]
-        )
-        return prepare(experiment_from(values))[1]
+        places = [f"dataset.root={root}", f"cache_dir={tmp_path / 'cache'}"]
+        return prepare(experiment(*small, *places, *overrides))[1]
 
     return open_splits
 
@@ -174,13 +171,12 @@ def test_an_interrupted_extraction_resumes(opened, tmp_path, encoded, monkeypatc
 
 
 def test_two_runs_share_a_cache(small, root, tmp_path):
-    values = compose([*small, f"dataset.root={root}", f"cache_dir={tmp_path / 'cache'}"])
+    overrides = [*small, f"dataset.root={root}", f"cache_dir={tmp_path / 'cache'}"]
+    runs = [experiment(*overrides) for _ in range(2)]
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(
-            lambda _: prepare(experiment_from(values))[1]["val"].queries([0, 1]), range(2)
-        )
+        first, second = pool.map(lambda run: prepare(run)[1]["val"].queries([0, 1]), runs)
     assert torch.equal(first.photos[1].features, second.photos[1].features)
-    assert torch.equal(first.phrases, second.phrases)
+    assert torch.equal(first.phrases.vectors(), second.phrases.vectors())
     assert len(entries(tmp_path, "regions")) == 10 and len(entries(tmp_path, "text")) == 1
 
 
@@ -192,11 +188,13 @@ def test_too_little_disk_is_reported_first(opened, tmp_path, monkeypatch):
 
 
 def test_phrases_beyond_the_table_are_encoded_live(opened, monkeypatch):
-    whole = opened()["train"].queries([0, 1, 2]).phrases
+    whole = opened()["train"].queries([0, 1, 2]).phrases.vectors()
     monkeypatch.setattr(phrase_store, "TABLE_PHRASES", 3)
     bounded = opened()["train"]
     assert len(bounded.phrases.rows) == 3
-    torch.testing.assert_close(bounded.queries([0, 1, 2]).phrases, whole, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        bounded.queries([0, 1, 2]).phrases.vectors(), whole, atol=1e-3, rtol=0
+    )
 
 
 def test_the_cache_command_prunes_only_what_it_is_told_to(opened, tmp_path, capsys):

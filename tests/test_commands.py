@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+import cite
 from cite.cli.main import main
 from cite.errors import CiteError
 from cite.grounding.run_folder import claim
 
 PROJECT = Path(__file__).parent.parent
+OWN_LINES = ("Fitting", "Encoding", "Checking", "Training on", "Epoch")
 
 
 def script(name, *arguments, cwd):
@@ -34,7 +36,7 @@ def test_train_then_evaluate_and_never_overwrite(tmp_path):
     assert (
         "Accuracy on test" in trained.stdout and "examples.png" in trained.stdout.splitlines()[-1]
     )
-    assert "Warning" not in trained.stderr and "GPU available" not in trained.stderr
+    assert all(line.startswith(OWN_LINES) for line in trained.stderr.splitlines()), trained.stderr
     files = snapshot(tmp_path / "first")
 
     evaluated = script(
@@ -59,6 +61,37 @@ def test_train_then_evaluate_and_never_overwrite(tmp_path):
 def test_a_busy_run_folder_is_refused(tmp_path):
     with claim(tmp_path), pytest.raises(CiteError, match="Another run"), claim(tmp_path):
         pass
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "predictions.jsonl", "examples.png", "model"])
+def test_a_run_replaces_no_file_of_the_users(small, tmp_path, name):
+    (tmp_path / name).write_text("mine: 1")
+    with pytest.raises(CiteError, match=f"already holds {name}"):
+        cite.train(None, *small, run_dir=tmp_path)
+    assert snapshot(tmp_path) == {tmp_path / name: b"mine: 1"}
+
+
+def test_a_folder_is_enough(shapes_root, tmp_path, capsys):
+    root = shutil.copytree(shapes_root, tmp_path / "data")
+    before = snapshot(root)
+    main(["check", str(root), "--json", "--no-estimate"])
+    output = capsys.readouterr()
+    assert json.loads(output.out)["dataset"] == "flickr30k" and "format flickr30k" in output.err
+    with pytest.raises(SystemExit, match="did not draw"):
+        main(["check", str(root), "--out", str(root / "flickr30k-images/test0.jpg")])
+
+    quick = ["recipe=demo", "trainer.max_epochs=1"]
+    done = script("train.py", "dataset.root=data", *quick, cwd=tmp_path)
+    assert "format flickr30k" in done.stderr and "40 phrases in 10 photos" in done.stdout
+    refused = script("train.py", "dataset.root=data/flickr30k-images", cwd=tmp_path)
+    assert refused.returncode == 1 and "no format" in refused.stderr
+    with pytest.raises(CiteError, match="generates its own"):
+        cite.train({"name": "shapes", "root": root}, run_dir=tmp_path / "run")
+    assert snapshot(root) == before
+
+    (root / "labels.csv").write_text("image,phrase,x0,y0,x1,y1\n")
+    with pytest.raises(SystemExit, match="dataset=flickr30k or dataset=table"):
+        main(["check", str(root)])
 
 
 def test_help_needs_no_torch():

@@ -51,10 +51,12 @@ def test_onnx_gives_the_same_boxes(
     for row, hit in zip(found, cite.load(folder, "cpu").ground(photo, PHRASES), strict=True):
         assert row["box"] == pytest.approx(hit.box, abs=0.2)
         assert row["score"] == pytest.approx(hit.score, abs=2e-3)
+        assert row["presence"] == pytest.approx(hit.presence, abs=2e-3)
 
     without_torch = "import runpy, sys; sys.modules.update(torch=None, cite=None); del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
     command = [sys.executable, "-c", without_torch, tmp_path / "out/ground.py", photo, *PHRASES]
-    assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout) == found
+    done = subprocess.run(command, capture_output=True, check=True)
+    assert json.loads(done.stdout) == found and not done.stderr
 
 
 def test_the_paper_recipe_has_no_onnx(trained, tmp_path):

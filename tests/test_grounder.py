@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 from itertools import groupby
@@ -6,10 +7,11 @@ import numpy as np
 import pytest
 import timm
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 
 import cite
 from cite.boxes import iou
+from cite.features.detector import Detector
 
 
 @pytest.fixture(params=["trained", "trained_ranker"])
@@ -32,7 +34,10 @@ def test_ground_gives_the_evaluations_boxes_and_scores(folder, photo, prediction
         encoded = grounder.encode(photo.with_stem(image))
         for row in rows:
             (hit,) = grounder.ground(encoded, row["phrase"])
-            assert (*hit.box, hit.score) == pytest.approx((*row["box"], row["score"]), abs=0.02)
+            assert hit.box == pytest.approx(row["box"], abs=0.02)
+            assert (hit.score, hit.presence) == pytest.approx(
+                (row["score"], row["presence"]), abs=1e-3
+            )
             (hit,) = grounder.ground(encoded, row["phrase"], caption=row["caption"])
             assert hit.box == pytest.approx(row.get("box_with_caption", row["box"]), abs=0.02)
 
@@ -59,7 +64,69 @@ def test_top_boxes_are_distinct_and_in_order(folder, photo):
     assert hits[0].score >= hits[1].score >= hits[2].score
     found = torch.tensor(boxes(hits))
     assert iou(found, found).triu(1).max() <= 0.5
-    assert [hit.present for hit in hits] == [hit.score >= grounder.threshold for hit in hits]
+    assert [hit.present for hit in hits] == [hit.presence >= grounder.threshold for hit in hits]
+
+
+def test_a_list_of_photos_is_answered_as_each_alone(folder, photo, monkeypatch):
+    monkeypatch.setattr("cite.grounding.grounder.MAX_PHOTOS", 2)
+    grounder = cite.load(folder)
+    photos = [photo, Image.open(photo.with_stem("test1")), grounder.encode(photo.with_stem("val0"))]
+    own = [["red", "a blue square"], [], ["green"]]
+    for given, each in ((["red", "blue"], [["red", "blue"]] * 3), (own, own)):
+        for hits, *question in zip(
+            grounder.ground(photos, given, top=2), photos, each, strict=True
+        ):
+            alone = grounder.ground(*question, top=2)
+            assert hits.phrases == alone.phrases
+            np.testing.assert_allclose(hits.boxes, alone.boxes, atol=0.02)
+            np.testing.assert_allclose(hits.scores, alone.scores, atol=1e-3)
+    assert grounder.ground([], "red") == []
+    with pytest.raises(cite.CiteError, match="3 photos, but 2 lists"):
+        grounder.ground(photos, own[:2])
+    with pytest.raises(cite.CiteError, match=r"absent\.jpg"):
+        grounder.ground([photo, "absent.jpg"], "red")
+    with pytest.raises(cite.CiteError, match="must be text"):
+        grounder.ground(photo, None)
+
+
+def test_a_bare_detector_answers_with_its_own_logits(tiny_detectors, photo):
+    folder = tiny_detectors["owlvit"]
+    (hit,) = cite.load(folder, precision="float32").ground(photo, "red")
+    detector = Detector(model=str(folder), precision="float32")
+    regions = detector.encode_photo(Image.open(photo), "")
+    logit, best = (regions.features @ detector.encode_phrases(["red"]).keys[0]).max(0)
+    assert hit.box == pytest.approx(regions.boxes[best].tolist())
+    assert (hit.score, hit.presence) == pytest.approx((logit.sigmoid().item(),) * 2, abs=2e-3)
+
+
+def test_hits_convert_and_draw(trained, photo):
+    grounder = cite.load(trained[1])
+    hits = grounder.ground(photo, ["red", "blue"], top=2)
+    detections = hits.to_supervision()
+    np.testing.assert_array_equal(detections.xyxy, np.float32(boxes(hits)))
+    assert detections.confidence.tolist() == [hit.score for hit in hits]
+    assert detections.class_id.tolist() == [0, 0, 1, 1]
+    assert detections["class_name"].tolist() == ["red", "red", "blue", "blue"]
+    assert len(grounder.ground(photo, []).to_supervision()) == 0
+    shown = Image.open(io.BytesIO(hits._repr_png_()))
+    assert shown.size == (160, 160) and shown.tobytes() != Image.open(photo).tobytes()
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp"])
+def test_a_picture_has_no_exif_and_replaces_only_a_picture(trained, photo, tmp_path, suffix):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    exif.get_ifd(ExifTags.IFD.GPSInfo)[ExifTags.GPS.GPSLatitudeRef] = "N"
+    Image.open(photo).resize((200, 100)).save(own := tmp_path / f"own{suffix}", exif=exif)
+    hits, before = cite.load(trained[1]).ground(own, "red"), own.read_bytes()
+    assert not hits.draw().info  # which is what the demo page saves
+    for _ in range(2):
+        hits.save(tmp_path / f"out{suffix}")
+    with Image.open(tmp_path / f"out{suffix}") as picture:
+        assert picture.size == (100, 200) and not picture.getexif()
+    with pytest.raises(cite.CiteError, match="did not draw"):
+        hits.save(own)
+    assert own.read_bytes() == before
 
 
 def test_a_long_phrase_is_read_from_its_start(folder, photo):
@@ -91,7 +158,7 @@ def test_an_encoded_photo_belongs_to_its_grounder(trained, trained_ranker, photo
 def test_a_hub_id_is_downloaded(trained, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        "cite.grounding.grounder.download",
+        "cite.grounding.loading.download",
         lambda name, *_: {"owner/name": trained[1] / "model"}[name],
     )
     assert cite.load("owner/name").model.config == cite.load(trained[1]).model.config
@@ -148,7 +215,7 @@ def edit_bytes(name, change):
         (lambda folder: (folder / "config.json").unlink(), "not a saved model"),
         (edit_config(lambda c: c.update(format_version=99)), "Upgrade CITE"),
         (edit_config(lambda c: c["network"].update(K=3)), "does not fit"),
-        (edit_config(lambda c: c["encoders"].pop("text")), "encoders"),
+        (edit_config(lambda c: c["features"].pop("text")), "text: Field required"),
         (edit_config(lambda c: c["assignment"].update(name="os.system")), "is not one of"),
         (edit_config(lambda c: c["network"].update(_target_="os.system")), "not permitted"),
     ],

@@ -8,19 +8,18 @@ import venv
 import pytest
 from test_commands import PROJECT
 
-from cite.cli.config import check_launcher
 from cite.cli.main import main
+from cite.cli.scripts import completed_arguments
+from cite.errors import CiteError
 
 USE_EVERY_DATA_FILE = """
-import json, pathlib, torch, cite
-from cite.cli.config import compose
-from cite.grounding.grounder import BUNDLED
-from cite.grounding.saved import load_model
+import json, pathlib, cite
+from cite.training.config import compose
 from cite.matching.matcher import METHODS
 from cite.matching.tagger import Tagger
 home = pathlib.Path(cite.__file__).parent
-load_model(BUNDLED, torch.device("cpu"))
-assert compose(["study=table1", "system=wider"])["model"]["layout"] == "wider"
+cite.load()
+assert compose("train", ["study=table1", "system=wider"]).values["model"]["layout"] == "wider"
 assert Tagger().decompose("a dog").entities and METHODS["default"].fixed_texts()
 print(json.dumps([str(home), [str(path.relative_to(home)) for path in home.rglob("*")]]))
 """
@@ -85,6 +84,6 @@ def test_a_missing_extra_names_its_install_command(
 
 def test_a_missing_launcher_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "hydra_plugins.hydra_submitit_launcher", None)
-    check_launcher(["-m", "hydra/launcher=joblib"])
-    with pytest.raises(SystemExit, match=r'pip install ".\[submitit\]"'):
-        check_launcher(["-m", "hydra/launcher=submitit_slurm"])
+    completed_arguments(["-m", "hydra/launcher=joblib"])
+    with pytest.raises(CiteError, match=r'pip install ".\[submitit\]"'):
+        completed_arguments(["-m", "hydra/launcher=submitit_slurm"])

@@ -15,13 +15,14 @@ from torch.nn import functional as F
 import cite
 from cite.cli.main import main
 from cite.errors import CiteError
-from cite.grounding.detectors import Found, load_finder
+from cite.grounding.detectors import load_finder
 from cite.matching import default
 from cite.matching.encoders import load_encoder
 from cite.matching.matcher import METHODS, Query
 from cite.matching.views import cropped, masked, render
 from cite.pipeline.cache import Cache
 from cite.pipeline.lazy_photo import LazyPhoto
+from cite.runtime import Runtime
 
 CPU = torch.device("cpu")
 CAPTION = "A man is holding a sign"
@@ -35,7 +36,9 @@ class Fixed:
     def find(self, photo, prompts):
         return [
             [
-                Found(BOXES.get(p, (0, 0, 9, 9)), 0.5 if p in BOXES else 0.01, p in BOXES)
+                cite.Hit(
+                    p, BOXES.get(p, (0, 0, 9, 9)), 0.001, 0.5 if p in BOXES else 0.01, p in BOXES
+                )
                 for p in prompt
             ]
             for prompt in prompts
@@ -198,13 +201,13 @@ def test_each_family_agrees_with_its_own_forward(family, photo, tmp_path, tiny_d
 
 
 def test_a_resnet_through_open_clip(photo, tmp_path, tiny_detectors):
-    encoder = load_encoder(tiny_models.open_clip_resnet(tmp_path), CPU, "float32")
+    encoder = load_encoder(tiny_models.open_clip_resnet(tmp_path), Runtime(), "float32")
     found = F.normalize(encoder.photos([Image.open(photo)])[0]), F.normalize(encoder.texts(["a"]))
     wanted = encoder.network(encoder.processor(Image.open(photo))[None], encoder.tokenizer(["a"]))
     torch.testing.assert_close(found, wanted[:2])
     assert encoder.crops_centre
     with pytest.raises(CiteError, match="is not a CLIP"):
-        load_encoder(str(tiny_detectors["owlvit"]), CPU, "auto")
+        load_encoder(str(tiny_detectors["owlvit"]), Runtime(), "auto")
 
 
 def test_grounding_dino_scores_by_token_span(photo, tmp_path):
@@ -289,10 +292,10 @@ def test_the_commands(tiny_siglip, trained, photo, tmp_path, capsys):
 
 def test_older_weights_are_read_as_tensors_and_never_run(tmp_path):
     folder = tiny_models.dual_encoder("clip", tmp_path)
-    wanted = load_encoder(folder, CPU, "float32").texts(["a"])
+    wanted = load_encoder(folder, Runtime(), "float32").texts(["a"])
     torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
-    torch.testing.assert_close(load_encoder(folder, CPU, "float32").texts(["a"]), wanted)
+    torch.testing.assert_close(load_encoder(folder, Runtime(), "float32").texts(["a"]), wanted)
 
     class Payload:
         def __reduce__(self):
@@ -300,5 +303,5 @@ def test_older_weights_are_read_as_tensors_and_never_run(tmp_path):
 
     torch.save({"weight": Payload()}, tmp_path / "pytorch_model.bin")
     with pytest.raises(CiteError, match="Cannot load"):
-        load_encoder(folder, CPU, "float32").texts(["a"])
+        load_encoder(folder, Runtime(), "float32").texts(["a"])
     assert not (tmp_path / "ran").exists()

@@ -8,8 +8,8 @@ from reference import boxes, make_queries, plain_iou
 from cite.boxes import enclose
 from cite.datasets import Phrase, Sample
 from cite.grounding.calibration import fit_calibration
-from cite.grounding.metrics import Tally, bootstrap_interval, judge
-from cite.model import Answers
+from cite.grounding.metrics import Tally, bootstrap_interval, judge, whole_photo_hits
+from cite.model import Outputs, decode
 
 
 @given(
@@ -29,10 +29,9 @@ def test_metrics_match_a_plain_count(proposals, annotated):
         None,
         [Phrase("", parts, kind) for parts, kind in zip(annotated, kinds, strict=True)],
     )
-    tally.add(
-        [sample],
-        judge(queries, Answers(queries.photos[0].boxes.expand(len(targets), -1, 4), logits)),
-    )
+    outputs = Outputs.independent(queries.proposals()[0], logits)
+    measures = judge(queries, decode(outputs, top=10)) | {"whole_photo": whole_photo_hits(queries)}
+    tally.add(sample, {name: values.tolist() for name, values in measures.items()})
     summary = tally.summary()
 
     ranked = [[proposals[place] for place in np.argsort(-row.numpy())] for row in logits]

@@ -1,12 +1,26 @@
 import numpy as np
 import pytest
 import torch
-from reference import make_queries
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import boxes as any_box
+from reference import losses, make_queries, plain_iou
 
 from cite.errors import CiteError
-from cite.model import ASSIGNMENTS, NETWORKS, Pairs, TrainingPhrases, similarity
+from cite.model import (
+    ASSIGNMENTS,
+    NETWORKS,
+    Calibration,
+    Outputs,
+    Pairs,
+    Sizes,
+    TrainingPhrases,
+    decode,
+    similarity,
+)
 from cite.model.losses import concept_overlap, ranking_loss
 from cite.model.voting import vote
+from cite.phrases import Phrases
 
 PROPOSALS = [[(0, 0, 10, 10), (5, 5, 20, 24), (12, 0, 24, 9)], [(0, 0, 24, 24), (3, 3, 9, 9)]]
 TARGETS = [[(0, 0, 10, 10)]] * 5
@@ -14,7 +28,7 @@ TARGETS = [[(0, 0, 10, 10)]] * 5
 
 def build(assign="learned", **settings):
     settings = {"name": "similarity", "K": 3, "M": 2, "l1": 0.1} | settings
-    network = NETWORKS.build(settings).build(6, 5, ASSIGNMENTS.build({"name": assign}))
+    network = NETWORKS.build(settings).build(Sizes(6, 5), ASSIGNMENTS.build({"name": assign}))
     for name, value in network.state_dict().items():
         if value.is_floating_point():
             value.copy_(
@@ -64,15 +78,13 @@ def test_fast_scoring_matches_the_plain_network(monkeypatch, reduced, tile):
     network = build().eval()
     queries = make_queries(PROPOSALS, TARGETS, [0, 0, 0, 1, 1], [1, 0, 1, 2, 1])
     with torch.autocast("cpu", torch.bfloat16, enabled=reduced):
-        answers = network.answer(queries)
+        answers, logits = network(queries), network.score_all(queries)
     for query in range(5):
         photo = queries.photos[queries.photo_of[query]]
         count = len(photo.boxes)
-        phrases = queries.phrases[queries.phrase_of[query].repeat(count)].double().numpy()
+        phrases = queries.phrases[queries.phrase_of[query].repeat(count)].vectors().double().numpy()
         wanted, _ = plain_forward(network, with_spatial(photo.features, photo.boxes / 24), phrases)
-        np.testing.assert_allclose(
-            answers.logits[query, :count], wanted, atol=0.3 if reduced else 1e-4
-        )
+        np.testing.assert_allclose(logits[query, :count], wanted, atol=0.3 if reduced else 1e-4)
         assert answers.logits[query, count:].isneginf().all()
         assert torch.equal(answers.boxes[query, :count], photo.boxes)
 
@@ -85,7 +97,7 @@ def test_loss_is_the_mean_logistic_loss_plus_l1():
     pairs = Pairs(
         torch.randn(4, 6),
         torch.rand(4, 4).sort().values,
-        torch.randn(3, 5),
+        Phrases.of(torch.randn(3, 5)),
         ["a", "b", "c"],
         torch.arange(3),
         region,
@@ -94,10 +106,14 @@ def test_loss_is_the_mean_logistic_loss_plus_l1():
     )
     regions = with_spatial(pairs.regions, pairs.unit_boxes)[region]
     scores, logits = plain_forward(
-        network, regions, pairs.phrases.double().numpy()[phrase], training=True
+        network, regions, pairs.phrases.vectors().double().numpy()[phrase], training=True
     )
-    wanted = np.log1p(np.exp(-labels.numpy() * scores)).mean() + 0.1 * np.abs(logits).sum(1).mean()
-    assert network.loss(pairs).item() == pytest.approx(wanted, rel=1e-4)
+    wanted = {
+        "logistic": np.log1p(np.exp(-labels.numpy() * scores)).mean(),
+        "sparsity": 0.1 * np.abs(logits).sum(1).mean(),
+    }
+    found = {name: term.item() for name, term in losses(network, pairs).items()}
+    assert found == pytest.approx(wanted, rel=1e-4)
 
 
 @pytest.mark.parametrize("count", [0, 1])
@@ -106,7 +122,7 @@ def test_a_batch_of_one_pair_or_none_trains(count):
     pairs = Pairs(
         torch.randn(count, 6),
         torch.rand(count, 4),
-        torch.randn(1, 5),
+        Phrases.of(torch.randn(1, 5)),
         ["a"],
         torch.tensor([0]),
         index,
@@ -114,7 +130,7 @@ def test_a_batch_of_one_pair_or_none_trains(count):
         torch.ones(count),
     )
     network = build().train()
-    network.loss(pairs).backward()
+    sum(losses(network, pairs).values()).backward()
     assert all(value.isfinite().all() for value in network.state_dict().values())
 
 
@@ -201,20 +217,18 @@ def test_two_agreeing_boxes_outvote_a_likelier_lone_one():
 def test_a_caption_affects_only_its_own_phrases():
     network = (
         NETWORKS.build({"name": "ranker", "M": 4, "voting": False})
-        .build(6, 9, ASSIGNMENTS.build({"name": "learned"}))
+        .build(Sizes(6, 5, 6), ASSIGNMENTS.build({"name": "learned"}))
         .eval()
     )
     torch.nn.init.normal_(network.joint.score.weight)
-    queries = make_queries([PROPOSALS[0]], TARGETS[:4], [0] * 4, phrase_size=9)
+    queries = make_queries([PROPOSALS[0]], TARGETS[:4], [0] * 4, key_size=6)
     queries.captions = ["thing0 on thing1", "thing0 on thing1", "thing2 alone", "no such words"]
-    alone, joint = (
-        network.answer(queries, with_captions).logits for with_captions in (False, True)
-    )
+    _, alone, _, joint = network(queries)
     assert not torch.allclose(alone[0], joint[0]) and torch.equal(alone[3], joint[3])
 
-    queries.phrases[1] *= -1
+    queries.phrases.embeddings[1] *= -1
     queries.targets = queries.parts = queries.targets + 5  # answers never depend on these
-    changed = network.answer(queries, with_captions=True).logits
+    changed = network(queries).caption_logits
     assert not torch.allclose(changed[0], joint[0])
     torch.testing.assert_close(changed[2:], joint[2:])
 
@@ -228,3 +242,30 @@ def test_square_root_and_spatial_gain():
         inputs, torch.tensor([[0.6, -0.8, 0, 0, 0, 0, 0, 0, 1, 2, 1], [0] * 8 + [1, 2, 1]])
     )
     assert features[0, 0] == 9
+
+
+@given(st.lists(any_box(8), min_size=1, max_size=9), st.integers(1, 5), st.booleans())
+def test_decoding_matches_a_plain_loop(candidates, top, distinct):
+    logits = torch.randn(3, len(candidates) + 1).log_softmax(1)
+    logits[:, -1] = -torch.inf  # padding
+    padded = torch.tensor([*candidates, (0, 0, 0, 0)]).float().expand(3, -1, 4)
+    presence = torch.tensor([-2.0, 0.1, 3])
+    calibration = Calibration(slope=2, intercept=-1, threshold=0.3)
+    answers = decode(Outputs(padded, logits, presence), False, calibration, top, distinct)
+    for query, row in enumerate(logits[:, :-1]):
+        kept = []
+        for place in row.argsort(descending=True).tolist():
+            if not distinct or all(
+                plain_iou(candidates[place], candidates[k]) <= 0.5 for k in kept
+            ):
+                kept.append(place)
+        found, there = answers.found[query], torch.sigmoid(2 * presence[query] - 1)
+        assert answers.boxes[query, found].tolist() == [list(candidates[k]) for k in kept[:top]]
+        torch.testing.assert_close(answers.scores[query, found], there * row[kept[:top]].exp())
+        assert (answers.presence[query], answers.present[query]) == (there, there >= 0.3)
+
+
+def test_foreign_phrases_come_from_the_same_data_set_and_name_something_else():
+    queries = make_queries([PROPOSALS[0]] * 3, TARGETS[:4], [0, 1, 2, 2])
+    queries.texts, queries.origins = ["two dogs", "a cell", "a dog", "a hat"], ["a", "b", "a"]
+    assert [part.tolist() for part in queries.foreign_pairs()] == [[0], [3]]

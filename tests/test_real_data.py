@@ -15,7 +15,7 @@ from test_commands import PROJECT
 import cite
 from cite.boxes import from_xywh
 from cite.cli.main import main
-from cite.datasets import DATASETS
+from cite.datasets import DATASETS, recognise
 from cite.features import PROPOSERS
 from cite.pipeline.cache import Cache
 from cite.pipeline.index import open_index
@@ -110,14 +110,11 @@ def test_the_paper_recipe_on_real_photos(real_data, run, assign):
 
 
 def test_the_bundled_model_on_real_photos(real_data, tmp_path, predictions):
-    from cite.grounding.evaluation import evaluate
-
-    grounder = cite.load()
-    dataset = DATASETS.build({"name": "flickr30k", "root": real_data / "flickr30k-tiny"})
-    metrics = evaluate(grounder.model, dataset, "test", tmp_path, Cache(), "float16", None)
+    grounder, root = cite.load(), real_data / "flickr30k-tiny"
+    metrics = cite.evaluate("bundled", root, run_dir=tmp_path)
     assert metrics["accuracy"] > max(0.7, metrics["baselines"]["detector"])
     for image, of_image in groupby(predictions(tmp_path), lambda row: row["image"]):
-        encoded = grounder.encode(dataset.root / f"flickr30k-images/{image}.jpg")
+        encoded = grounder.encode(root / f"flickr30k-images/{image}.jpg")
         for caption, of_caption in groupby(of_image, lambda row: row["caption"]):
             rows = list(of_caption)
             for key, given in {"box": None, "box_with_caption": caption}.items():
@@ -125,6 +122,21 @@ def test_the_bundled_model_on_real_photos(real_data, tmp_path, predictions):
                 assert [hit.box for hit in hits] == [
                     pytest.approx(row[key], abs=0.5) for row in rows
                 ]
+
+
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    {
+        "flickr30k-tiny": "flickr30k",
+        "coco": "coco",
+        "coco-large": "coco",
+        "refcoco": "table",
+        "referit": "referit",
+        "visual_genome/v1.2_sample": "visual_genome",
+    }.items(),
+)
+def test_real_folders_are_recognised(real_data, folder, name):
+    assert recognise(real_data / folder) == name
 
 
 def test_the_decomposer_finds_the_annotated_phrases(real_data):
@@ -157,7 +169,7 @@ def test_matching_on_comvg_rows_in_both_formats(real_data, tmp_path, capsys):
         results.append(json.loads(capsys.readouterr().out)["methods"])
     assert results[0] == results[1] and results[0]["default"]["accuracy"] > 0.6
 
-    # Eight bits against plain float32, which no x86 path touches.
+    # The fastest precision against plain float32, on the real weights.
     photo = real_data / f"comvg/comvg_images/{rows[0]['pos_image_id']}.jpg"
     fast, plain = (
         cite.Matcher(precision=precision).match(photo, rows[0]["sentence"], "global").score

@@ -6,10 +6,10 @@ import time
 
 import pytest
 import torch
+from reference import experiment
 from test_commands import PROJECT, script, snapshot
 
-from cite.cli.config import compose
-from cite.cli.experiment import experiment_from
+import cite
 from cite.errors import CiteError, DamagedFileError
 from cite.grounding import run_folder
 from cite.training import run as training_run
@@ -24,7 +24,7 @@ class Killed(BaseException):
 
 
 def train(overrides, folder):
-    return training_run.train(experiment_from(compose(overrides)), folder)
+    return cite.train(None, *overrides, run_dir=folder).metrics
 
 
 def kill_in_epoch(epoch, overrides, folder):
@@ -71,7 +71,7 @@ def test_the_cosine_schedule_continues_too(run, small, on_detector, tmp_path):
     assert outcome(tmp_path) == outcome(run(*overrides)[1])
 
 
-@pytest.mark.parametrize("stage", ["calibrate", "evaluate"])
+@pytest.mark.parametrize("stage", ["calibrate", "Evaluation"])
 def test_a_run_stopped_after_its_last_epoch_trains_no_more(small, left_alone, tmp_path, stage):
     overrides = [*small, *BOTH_STAGES, *NOISY]
 
@@ -101,7 +101,7 @@ def test_a_full_disk_leaves_the_checkpoint_whole(small, tmp_path, monkeypatch):
     assert not list(tmp_path.glob(".*partial"))
 
     with pytest.raises(CiteError, match="photos or phrases have changed"):
-        train([*overrides, "dataset.train_photos=39", "text.seed=0"], tmp_path)
+        training_run.train(experiment(*overrides, "dataset.train_photos=39"), tmp_path)
     middle = len(before) // 2
     (tmp_path / "last.ckpt").write_bytes(before[:middle] + b"rot" + before[middle + 3 :])
     with pytest.raises(DamagedFileError, match="Delete it"):
@@ -109,9 +109,10 @@ def test_a_full_disk_leaves_the_checkpoint_whole(small, tmp_path, monkeypatch):
 
 
 def test_only_the_same_settings_continue_a_run(tmp_path):
-    settings = {"model": {"K": 4}, "cache_dir": "here"}
-    run_folder.write_settings(tmp_path, settings)
-    with run_folder.claim(tmp_path, {"model": {"K": 2}}):  # nothing to lose yet
+    settings = {"features": {}, "model": {"K": 4}, "cache_dir": "here"}
+    with run_folder.claim(tmp_path, settings | {"model": {"K": 2}}):
+        pass  # it leaves nothing to lose
+    with run_folder.claim(tmp_path, settings):
         (tmp_path / "last.ckpt").touch()
     with run_folder.claim(tmp_path, settings | {"cache_dir": "there"}):
         pass
@@ -120,6 +121,18 @@ def test_only_the_same_settings_continue_a_run(tmp_path):
         pass
     with pytest.raises(CiteError, match="never overwritten"), run_folder.claim(tmp_path):
         pass
+
+
+def test_ctrl_c_reaches_the_caller(small, tmp_path, monkeypatch):
+    handler = signal.getsignal(signal.SIGINT)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(GroundingModule, "training_step", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train(small, tmp_path)
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_real_kill(small, run, tmp_path):

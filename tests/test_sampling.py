@@ -1,9 +1,10 @@
+import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import boxes, make_queries, plain_iou
 
-from cite.training.data import EpochPlans
+from cite.training.data import EpochPlans, Share
 from cite.training.sampling import sample_labels, sample_pairs
 from cite.training.settings import Sampling
 
@@ -87,9 +88,18 @@ def test_an_absent_phrase_has_only_negatives():
 
 
 def test_each_epoch_has_every_photo_once_and_new_draws():
-    plans = EpochPlans(photos=23, batches=5, seed=1)
+    plans = EpochPlans([Share(np.arange(23), 23, 0)], batches=5, seed=1)
     first = list(plans)
     assert first == list(plans)
     plans.set_epoch(1)
     assert sorted(photo for places, _ in plans for photo in places) == list(range(23))
     assert {seed for _, seed in plans}.isdisjoint(seed for _, seed in first)
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 30)), min_size=1, max_size=3))
+def test_an_epoch_takes_each_data_sets_share_as_evenly_as_it_can(sizes):
+    shares = [Share(100 * n + np.arange(has), takes, 0) for n, (has, takes) in enumerate(sizes)]
+    drawn = [photo for places, _ in EpochPlans(shares, 4, seed=0) for photo in places]
+    for share in shares:
+        counts = [drawn.count(place) for place in share.places]
+        assert sum(counts) == share.photos and max(counts) - min(counts) <= 1

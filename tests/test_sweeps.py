@@ -4,13 +4,13 @@ import re
 import shutil
 from statistics import fmean, stdev
 
-import hydra
 import numpy as np
 import pytest
+import yaml
+from reference import experiment
 from test_commands import PROJECT, script, snapshot
+from test_plugins import examples
 
-from cite.cli.config import compose
-from cite.cli.experiment import experiment_from
 from cite.cli.main import main
 
 
@@ -87,9 +87,8 @@ def test_a_report_keeps_text_as_text_and_others_files_whole(trained, tmp_path):
         main(["report", str(folder / "model")])
 
 
-def test_an_assignment_written_from_the_docs(small, tmp_path):
-    code = re.search(r"```python\n(.*?)```", (PROJECT / "docs/extending.md").read_text(), re.S)[1]
-    (tmp_path / "mine.py").write_text(code)
+def test_an_assignment_with_a_config_of_its_own(small, tmp_path):
+    (tmp_path / "mine.py").write_text(examples()["even"])
     (tmp_path / "my_conf/assign").mkdir(parents=True)
     (tmp_path / "my_conf/assign/even.yaml").write_text("name: even")
     own = ["--config-dir", "my_conf", "plugins=[mine]"]
@@ -128,13 +127,12 @@ def test_a_preset_is_a_sweep(small, tmp_path):
 
 @pytest.mark.parametrize("study", sorted(path.stem for path in PROJECT.glob("conf/study/*")))
 def test_every_job_of_a_preset_is_valid(study):
-    with hydra.initialize_config_module("cite.conf", version_base="1.3"):
-        swept = hydra.compose("train", [f"study={study}"], return_hydra_config=True)
+    swept = yaml.safe_load((PROJECT / f"conf/study/{study}.yaml").read_text())
     jobs = [
-        experiment_from(compose([f"study={study}", f"{key}={value}"]))
-        for key, values in swept.hydra.sweeper.params.items()
+        experiment(f"study={study}", f"{key}={value}")
+        for key, values in swept["hydra"]["sweeper"]["params"].items()
         if key != "seed"
         for value in values.split(",")
     ]
-    distinct = {repr((job.architecture, job.assignment, job.encoders)) for job in jobs}
+    distinct = {repr((job.architecture, job.assignment, job.source)) for job in jobs}
     assert len(distinct) >= len(jobs) - 1 > 0  # two lists may both hold the default

@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 import timm
 import torch
+from reference import experiment, losses
 from safetensors.torch import save_file
 from test_training import evaluate_saved
+from torch.nn import functional as F
 
 import cite
-from cite.cli.config import compose
-from cite.cli.experiment import experiment_from
 from cite.datasets import DATASETS
 from cite.features import PROPOSERS
 from cite.features.pixels import Pixels
-from cite.model import ASSIGNMENTS, NETWORKS
+from cite.model import ASSIGNMENTS, NETWORKS, Sizes
 from cite.runtime import Together
 from cite.storage import read_tensors
 from cite.training import data
@@ -30,10 +30,10 @@ SYSTEMS = ["similarity_no_spatial", "wider", "deeper", "separate_coarse", "separ
 
 
 def prepared(*overrides):
-    experiment = experiment_from(compose(list(overrides)))
-    model, splits = prepare(experiment)
+    run = experiment(*overrides)
+    model, splits = prepare(run)
     queries = splits["train"].queries(range(6))
-    return model.network, queries, sample_pairs(queries, experiment.sampling, torch.Generator())
+    return model.network, queries, sample_pairs(queries, run.sampling, torch.Generator())
 
 
 @pytest.mark.parametrize("system", [*SYSTEMS, "soft_kmeans", "entropy", "hard"])
@@ -49,7 +49,7 @@ def test_parameter_matched_means_matched(layout, concepts):
     def count(layout, concepts):
         settings = NETWORKS.build({"name": "similarity", "K": concepts, "layout": layout})
         with torch.device("meta"):
-            network = settings.build(9, 9, ASSIGNMENTS.build({"name": "learned"}))
+            network = settings.build(Sizes(9, 9), ASSIGNMENTS.build({"name": "learned"}))
         return sum(w.numel() for n, w in network.named_parameters() if not n.startswith("assigner"))
 
     single = count("conditional", 1)
@@ -60,26 +60,30 @@ def test_parameter_matched_means_matched(layout, concepts):
 @pytest.mark.parametrize("system", ["wider", "deeper", "separate_kmeans"])
 def test_scoring_matches_the_plain_forward(small, system):
     network, queries, _ = prepared(*small, f"system={system}")
-    logits = network.eval().answer(queries).logits
+    logits = network.eval()(queries).logits
     for row, (photo, phrase) in enumerate(zip(queries.photo_of, queries.phrase_of, strict=True)):
         features, regions, own = (
-            queries.phrases[phrase, None].float(),
+            queries.phrases.vectors()[phrase, None],
             queries.photos[photo],
             network,
         )
         if system.startswith("separate"):
             own = network.networks[network.assigner(features, [""]).weights.argmax()]
         embedded = own.region_branch(own.region_inputs(regions.features, regions.unit_boxes))
-        wanted = own(embedded, own.phrase_branch(features), torch.ones(1, 1))
+        wanted = F.logsigmoid(own.score(embedded, own.phrase_branch(features), torch.ones(1, 1)))
         torch.testing.assert_close(logits[row, : len(wanted)], wanted)
 
 
 def test_a_separate_network_learns_from_its_own_phrases_alone(small):
     network, _, pairs = prepared(*small, "system=separate_coarse")
-    others = network.assigner(pairs.phrases, pairs.texts).weights[pairs.pair_phrase, 0] == 0
+    others = (
+        network.assigner(pairs.phrases.vectors(), pairs.texts).weights[pairs.pair_phrase, 0] == 0
+    )
     flipped = replace(pairs, labels=torch.where(others, -pairs.labels, pairs.labels))
     classifiers = [own.classifier.weight for own in network.networks]
-    before, after = (torch.autograd.grad(network.loss(b), classifiers) for b in (pairs, flipped))
+    before, after = (
+        torch.autograd.grad(losses(network, b)["logistic"], classifiers) for b in (pairs, flipped)
+    )
     assert torch.equal(before[0], after[0]) and not torch.allclose(before[1], after[1])
 
 
@@ -123,6 +127,7 @@ def test_fine_tuning_the_backbone(run, small, shapes_root, tmp_path, predictions
     assert not torch.equal(tuned["backbone.conv1.0.weight"], start["conv1.0.weight"])
     assert torch.equal(tuned["backbone.bn1.running_mean"], start["bn1.running_mean"])
     assert {path.name for path in folder.iterdir() if path.is_file()} == {
+        "config.yaml",
         "examples.png",
         "metrics.json",
         "predictions.jsonl",
@@ -164,7 +169,7 @@ def test_resident_features_train_the_same_model(run, small, predictions, monkeyp
 def test_a_step_never_reads_a_value_back(small, system):
     """Tensors on the meta device have no values, so whatever would wait for a GPU fails there."""
     network, _, pairs = prepared(*small, f"system={system}", "model.square_root=true")
-    network.to("meta").loss(pairs.to(torch.device("meta"))).backward()
+    sum(losses(network.to("meta"), pairs.to(torch.device("meta"))).values()).backward()
     assert all(weight.grad is not None for weight in network.parameters())
 
 

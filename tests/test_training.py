@@ -6,20 +6,16 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from reference import experiment
 
 import cite
-from cite.cli.config import compose
-from cite.cli.experiment import experiment_from
-from cite.datasets import DATASETS
 from cite.errors import CiteError
-from cite.features import Encoders
-from cite.grounding.evaluation import evaluate
 from cite.grounding.saved import load_model
-from cite.pipeline.cache import Cache
+from cite.runtime import Runtime
 from cite.storage import read_tensors
 from cite.training.module import GroundingModule
 
-CPU = torch.device("cpu")
+CPU = Runtime()
 
 
 @pytest.fixture
@@ -28,10 +24,8 @@ def root(shapes_root, tmp_path):
 
 
 def evaluate_saved(folder, root, out, split="test", name="flickr30k"):
-    dataset = DATASETS.build({"name": name, "root": root})
-    return evaluate(
-        load_model(folder / "model", CPU), dataset, split, out, Cache(), "float16", None
-    )
+    dataset = {"name": name, "root": root}
+    return cite.evaluate(folder, dataset, split=split, run_dir=out, detector_baseline=False)
 
 
 def test_training_beats_chance_and_writes_its_files(trained, predictions):
@@ -40,7 +34,10 @@ def test_training_beats_chance_and_writes_its_files(trained, predictions):
     assert (metrics["split"], metrics["phrases"], metrics["train_phrases"]) == ("test", 40, 160)
     assert json.loads((folder / "metrics.json").read_text()) == metrics
     assert np.mean([row["iou"] >= 0.5 for row in predictions(folder)]) == metrics["accuracy"]
-    assert "val/accuracy" in next(folder.glob("logs/*/metrics.csv")).read_text()
+    logged = next(folder.glob("logs/*/metrics.csv")).read_text().partition("\n")[0].split(",")
+    assert {"val/accuracy", "train/loss", "train/loss_logistic", "train/loss_sparsity"} < set(
+        logged
+    )
 
 
 def test_the_saved_model_is_the_best_on_val(trained, shapes_root, tmp_path):
@@ -146,7 +143,7 @@ def test_unreadable_photos_stop_the_run_or_count_as_misses(run, small, root, pre
 def test_a_scaled_copy_of_a_photo_works_and_another_shape_does_not(trained, root, tmp_path):
     for path in root.glob("flickr30k-images/test*.jpg"):
         Image.open(path).resize((480, 480), Image.Resampling.LANCZOS).save(path, quality=95)
-    assert evaluate_saved(trained[1], root, tmp_path)["oracle_recall"] > 0.9
+    assert evaluate_saved(trained[1], root, tmp_path / "scaled")["oracle_recall"] > 0.9
     Image.open(path).resize((480, 300)).save(path)
     with pytest.raises(
         CiteError, match="480 x 300, but its boxes were drawn on a photo of 160 x 160"
@@ -162,10 +159,15 @@ def test_a_scaled_copy_of_a_photo_works_and_another_shape_does_not(trained, root
         ("model.M=big", "model.M=big"),
         ("model.M=100000", "model.M=100000: Input should be less"),
         ("dataset.root=nowhere", "nowhere does not exist. Set dataset.root"),
-        ("text=detector", "none can be replaced"),
-        ("recipe=detector regions=vgg16", "none can be replaced"),
-        ("model=ranker", "needs one"),
-        ("dataset=hdf5 regions=vgg16", "takes no other"),
+        ("recipe=detector regions=vgg16", "regions would have no effect"),
+        ("recipe=detector text.seed=1", "text.seed would have no effect"),
+        ("recipe=detector sampling.negatives=1", "samples no pairs"),
+        ("recipe=detector system=wider", "model.layout"),
+        ("recipe=detector model=zero_shot", "no network to train"),
+        ("model=ranker", "needs a detector"),
+        ("dataset=hdf5 regions=vgg16", "no effect"),
+        ("dataset=hdf5 model.spatial=5", "already include"),
+        ("features=stored", "hdf5 only"),
         ("proposals=files", "proposals"),
         ("trainer.devices=0", "trainer.devices"),
         ("model.layout=separate recipe=demo", "needs fixed groups"),
@@ -182,12 +184,12 @@ def test_bad_settings_are_named(run, shapes_root, overrides, message):
 
 def test_the_faithful_recipe_asks_for_its_files_and_undoes_the_departures():
     with pytest.raises(CiteError, match=r"proposals\.edge_model, regions\.weights"):
-        compose(["dataset=flickr30k", "recipe=faithful"])
+        experiment("dataset=flickr30k", "recipe=faithful")
     files = ["proposals.edge_model=forest", "regions.weights=pascal"]
-    run = experiment_from(compose(["dataset=flickr30k", "recipe=faithful", *files]))
+    run = experiment("dataset=flickr30k", "recipe=faithful", *files)
     assert (run.optimisation.lr, run.optimisation.average, run.architecture.dropout) == (5e-5, 0, 0)
     assert not run.architecture.departures()
-    assert Encoders.build(run.encoders, CPU).text.vectors == "word2vec-google-news-300"
+    assert run.source.text.vectors == "word2vec-google-news-300"
 
 
 def test_the_untrained_head_is_the_detector_and_a_candidate(run, small, on_detector, monkeypatch):

@@ -8,12 +8,13 @@ from torch.nn import functional as F
 from cite.boxes import iou
 from cite.errors import CiteError
 from cite.features import PROPOSERS, REGION_ENCODERS
-from cite.features.backbones import HalvingMaxPool
-from cite.features.detector import Detector
-from cite.features.x86 import Int8Linear
-from cite.runtime import has_int8
+from cite.features.detector import Detector, stretched
+from cite.runtime import has_bfloat16, has_int8
 
-needs_int8 = pytest.mark.skipif(not has_int8(torch.device("cpu")), reason="needs an x86 CPU")
+FAST = [
+    pytest.param(name, marks=pytest.mark.skipif(not has(torch.device("cpu")), reason=f"no {name}"))
+    for name, has in {"int8": has_int8, "bfloat16": has_bfloat16}.items()
+]
 OBJECTS = [[40.0, 60, 200, 220], [300, 120, 440, 330]]
 
 
@@ -116,7 +117,7 @@ def test_fc7_of_the_whole_photo_is_vggs_own(vgg, photo):
     )
 
 
-@pytest.mark.parametrize("precision", [pytest.param("int8", marks=needs_int8), "bfloat16"])
+@pytest.mark.parametrize("precision", FAST)
 def test_fast_vgg_matches_float32(vgg, photo, precision):
     boxes = torch.tensor([*OBJECTS, [499, 374, 500, 375]])
     plain, fast = (
@@ -141,21 +142,11 @@ def test_other_backbones_with_own_weights(photo, tmp_path, name):
     )
 
 
-def test_halving_pool_on_odd_sizes():
-    inputs = torch.randn(1, 3, 7, 10)
-    assert torch.equal(HalvingMaxPool()(inputs), F.max_pool2d(inputs, 2))
-
-
-@needs_int8
-def test_int8_linear_layer():
-    linear, inputs = torch.nn.Linear(256, 64), torch.randn(2, 9, 256) + 1
-    inputs[0, 0] = 0
-    torch.testing.assert_close(
-        Int8Linear(linear.weight.detach(), linear.bias.detach())(inputs),
-        linear(inputs),
-        atol=0.04,
-        rtol=0,
-    )
+@pytest.mark.parametrize("size", [(1, 1), (500, 375), (31, 700)])
+def test_stretching_matches_pillow(photo, size):
+    picture = photo.resize(size)
+    wanted = np.array(picture.resize((40, 40), Image.Resampling.BICUBIC), float)
+    assert np.abs(stretched(picture, 40).numpy() - wanted).mean() < 1
 
 
 @pytest.mark.parametrize("family", ["owlvit", "owlv2"])
@@ -164,17 +155,19 @@ def test_detector_features_give_the_librarys_boxes_and_logits(tiny_detectors, ph
 
     folder, phrases = tiny_detectors[family], ["a red ball", "box"]
     detector = Detector(model=str(folder), precision="float32")
-    regions, texts = detector.propose(photo, ""), detector.encode_phrases(phrases)
+    regions, texts = detector.encode_photo(photo, ""), detector.encode_phrases(phrases)
 
     model = transformers.AutoModelForZeroShotObjectDetection.from_pretrained(folder)
     normalise = transformers.OwlViTImageProcessor(do_resize=False, do_center_crop=False)
-    (pixels,) = normalise(detector._square(photo), return_tensors="pt")["pixel_values"]
+    (pixels,) = normalise(detector._square(photo).numpy(), return_tensors="pt")["pixel_values"]
     with torch.no_grad():
         wanted = model(
             pixel_values=pixels[None],
-            **detector.tokenizer(phrases, padding=True, return_tensors="pt"),
+            **transformers.CLIPTokenizer.from_pretrained(folder)(
+                phrases, padding=True, return_tensors="pt"
+            ),
         )
-    logits = regions.features.float() @ texts[:, : regions.features.shape[1]].T
+    logits = regions.features.float() @ texts.keys.T
     torch.testing.assert_close(logits, wanted.logits[0], atol=0.02, rtol=0.01)
     centre, span = wanted.pred_boxes[0].chunk(2, dim=1)
     frame = torch.tensor([500, 500 if family == "owlv2" else 375] * 2)  # OWLv2 pads to a square
@@ -186,12 +179,12 @@ def test_detector_features_give_the_librarys_boxes_and_logits(tiny_detectors, ph
     torch.testing.assert_close(regions.boxes, boxes, atol=0.01, rtol=0)
 
 
-@pytest.mark.parametrize("precision", [pytest.param("int8", marks=needs_int8), "bfloat16"])
+@pytest.mark.parametrize("precision", FAST)
 def test_fast_detector_matches_float32(tiny_detectors, photo, precision):
     plain, fast = (
         Detector(model=str(tiny_detectors["owlvit"]), precision=p) for p in ("float32", precision)
     )
-    wanted, found = plain.propose(photo, ""), fast.propose(photo, "")
+    wanted, found = plain.encode_photo(photo, ""), fast.encode_photo(photo, "")
     assert F.cosine_similarity(wanted.features.float(), found.features.float()).mean() > 0.99
     torch.testing.assert_close(found.boxes, wanted.boxes, atol=2, rtol=0)
     assert not torch.equal(found.features, wanted.features) and plain.identity() != fast.identity()

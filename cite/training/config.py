@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.resources import files
 from os import PathLike
 from pathlib import Path
@@ -120,11 +121,11 @@ def import_plugins(modules: object) -> None:
 def store_defaults() -> None:
     """Offer each class as an option of its group, or as `base_NAME` to a preset of its name."""
     load_installed_plugins()
-    store = ConfigStore.instance()
+    store = partial(ConfigStore.instance().store, replace=True)
     common = TrainOptions.defaults() | {"dataset": Dataset.defaults()}
-    store.store("base_train", {key: value for key, value in common.items() if value != "???"})
+    store("base_train", {key: value for key, value in common.items() if value != "???"})
     own = {key: value for key, value in EvaluateOptions.defaults().items() if key not in common}
-    store.store("base_evaluate", own)
+    store("base_evaluate", own)
     for group, registry in REGISTRIES.items():
         for name, kind in registry.classes.items():
             # The paper's encoders and the detector have their settings in other groups.
@@ -133,7 +134,7 @@ def store_defaults() -> None:
             if registry is DATASETS and node["root"] == "???":
                 node["root"] = f"data/{name}"
             has_preset = files("cite.conf").joinpath(group, f"{name}.yaml").is_file()
-            store.store(f"base_{name}" if has_preset else name, node, group)
+            store(f"base_{name}" if has_preset else name, node, group)
 
 
 def resolve(

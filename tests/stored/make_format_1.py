@@ -3,7 +3,6 @@
 Everything in it is generated: drawings, a tiny random detector, and runs on those.
 """
 
-import os
 import shutil
 import subprocess
 import sys
@@ -48,6 +47,6 @@ for name, settings in RUNS.items():
         command = [sys.executable, "-c", TRAIN.format(epoch), *settings.split()]
         subprocess.run([*command, f"run_dir={state}/{name}"], check=True)
     Path(f"{name}.txt").write_text(settings)
-for kind in set(os.listdir("cache")) - {"text"}:
+for kind in {path.name for path in Path("cache").iterdir()} - {"text"}:
     shutil.rmtree(Path("cache", kind))
 shutil.make_archive("../format_1", "zip")
