@@ -11,26 +11,30 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from common import experiment, seconds
+from grounding import OWL, faster_dtype, transformers_pass
 from PIL import Image
 from speed import SETTINGS, dense_rates, score, train_epochs
 
 import cite
-from cite.features import Encoders
+from cite.grounding.run_folder import write_settings
 from cite.images import read_photo
 from cite.matching.encoders import DEFAULT_ENCODER
 from cite.pipeline.extraction import extract
 from cite.pipeline.index import open_index
-from cite.pipeline.region_store import RegionStore
+from cite.pipeline.region_store import open_store
 from cite.pipeline.splits import open_photos
+from cite.training.config import compose
 from cite.training.run import prepare, train
 
-OWL = "google/owlvit-base-patch32"
 PHRASES = ["a man", "a red shirt", "two children", "the street", "a small brown dog"]
-PIPELINE = f"""
-import sys, transformers
-detect = transformers.pipeline("zero-shot-object-detection", "{OWL}")
+SCRIPT = f"""
+import sys, torch, transformers as hf
+from PIL import Image
+model = hf.OwlViTForObjectDetection.from_pretrained("{OWL}", dtype={faster_dtype()})
+processor = hf.OwlViTProcessor.from_pretrained("{OWL}")
 for photo in sys.argv[1:]:
-    detect(photo, {PHRASES})
+    with torch.inference_mode():
+        model(**processor(Image.open(photo), [{PHRASES}], return_tensors="pt").to(model.dtype))
 """
 
 
@@ -69,21 +73,20 @@ def command(*arguments):
 
 def opened(root, count, folder, *overrides):
     run = experiment(root, f"dataset.train_photos={count}", f"cache_dir='{folder}'", *overrides)
-    encoders = Encoders.build(run.encoders, run.device)
-    encoders.prepare()
-    encoders.encode_photo(read_photo(photos(root, 1)[0]), "")
-    return run, encoders, open_photos(run.dataset, open_index(run.dataset, run.cache), ["train"])
+    run.source.prepare()
+    run.source.encode_photo(read_photo(photos(root, 1)[0]), "")
+    return run, open_photos(run.dataset, open_index(run.dataset, run.cache), ["train"])
 
 
 def extraction(root, count, folder):
-    run, encoders, splits = opened(root, count, folder)
-    store = RegionStore(encoders, run.cache, run.storage)
+    run, splits = opened(root, count, folder)
+    store = open_store(run.source, run.cache, run.storage)
     return seconds(extract, run.dataset, store, [(splits["train"], True)])
 
 
 def plain_extraction(root, counts, folder):
-    _, encoders, _ = opened(root, 1, folder, "regions.precision=float32")
-    spent = seconds(lambda: [encoders.encode_photo(read_photo(p), "") for p in photos(root, 10)])
+    run, _ = opened(root, 1, folder, "regions.precision=float32")
+    spent = seconds(lambda: [run.source.encode_photo(read_photo(p), "") for p in photos(root, 10)])
     return [spent / 10 * count for count in counts]
 
 
@@ -131,14 +134,8 @@ def ground(root, width, folder):
     return each_new_photo(lambda path: grounder.ground(path, PHRASES), root, width, folder)
 
 
-def detection_pipeline():
-    from transformers import pipeline
-
-    return pipeline("zero-shot-object-detection", OWL)
-
-
 def plain_ground(root, widths, folder):
-    detect = detection_pipeline()
+    detect = transformers_pass()
     return [each_new_photo(lambda p: detect(p, PHRASES), root, width, folder) for width in widths]
 
 
@@ -148,7 +145,7 @@ def shell(root, count, folder):
 
 
 def plain_shell(root, counts, folder):
-    one, three = (command("-c", PIPELINE, *new_photos(root, folder, 500, n)) for n in (1, 3))
+    one, three = (command("-c", SCRIPT, *new_photos(root, folder, 500, n)) for n in (1, 3))
     return [one + (three - one) / 2 * (count - 1) for count in counts]
 
 
@@ -169,11 +166,11 @@ def plain_siglip():
 
 
 def plain_match(root, widths, folder):
-    (model, processor), detect = plain_siglip(), detection_pipeline()
+    (model, processor), detect = plain_siglip(), transformers_pass()
 
     def work(path):
         photo, texts = Image.open(path), [caption_for(path), "a man holding"]
-        detect(photo, ["a man", "a sign"])
+        detect(path, ["a man", "a sign"])
         model(**processor([photo] * 3, texts, padding="max_length", return_tensors="pt"))
 
     return [each_new_photo(work, root, width, folder) for width in widths]
@@ -235,17 +232,14 @@ def plain_check(root, counts, _):
 
 def sweep(root, count, folder):
     """Copies of one short run, with three seeds to a variant."""
-    from cite.cli.config import compose
-    from cite.grounding.run_folder import write_settings
-
-    quick = ["model.M=16", "dataset.train_photos=30", "trainer.max_epochs=1", *SETTINGS[:2]]
+    quick = ["model.M=16", "dataset.train_photos=30", "trainer.max_epochs=1", SETTINGS[0]]
     train(experiment(root, *quick), folder / "0")
     for number in range(count):
         if number:
             shutil.copytree(folder / "0", folder / str(number))
         settings = compose(
-            ["dataset=flickr30k", f"seed={number % 3}", f"optim.lr={1 + number // 3}"]
-        )
+            "train", ["dataset=flickr30k", f"seed={number % 3}", f"optim.lr={1 + number // 3}"]
+        ).values
         write_settings(folder / str(number), settings)
 
 
@@ -272,11 +266,9 @@ CASES = {
         training, dense_training, DENSE, (150, 1500), "photos, an epoch", True, {}, fill_cache
     ),
     "evaluation": Case(evaluation, dense_scoring, DENSE, (30, 300), "photos", True, {}, fill_cache),
-    "ground": Case(ground, plain_ground, "transformers' pipeline", (500, 8000), "pixels wide"),
-    "shell": Case(
-        shell, plain_shell, "a script of that pipeline", (1, 20), "photos", False, {1: 8}
-    ),
-    "match": Case(match, plain_match, "that pipeline and SigLIP", (500, 8000), "pixels wide"),
+    "ground": Case(ground, plain_ground, "one pass of transformers", (500, 8000), "pixels wide"),
+    "shell": Case(shell, plain_shell, "a script of that pass", (1, 20), "photos", False, {1: 8}),
+    "match": Case(match, plain_match, "that pass and SigLIP", (500, 8000), "pixels wide"),
     "search": Case(search, plain_search, TEXT, (1000, 10_000), "photos", False, {10_000: 0.05}),
     "search+rescan": Case(search_and_rescan, plain_search, TEXT, (1000, 10_000), "photos"),
     "search+same": Case(search_again, plain_search, TEXT, (1000, 10_000), "photos"),

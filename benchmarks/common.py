@@ -23,6 +23,10 @@ def experiment(root, *overrides):
     return experiment_from(compose("train", overrides, settings))
 
 
+def criterion(run, model):
+    return run.architecture.criterion(model.network.assigner)
+
+
 def seconds(work, *arguments):
     start = time.perf_counter()
     work(*arguments)
@@ -31,10 +35,8 @@ def seconds(work, *arguments):
 
 def print_hardware():
     capability = torch.backends.cpu.get_cpu_capability()
-    print(
-        f"{torch.cpu.get_capabilities().get('cpu_name', platform.machine())} {capability}, {torch.get_num_threads()} threads, "
-        f"torch {torch.__version__}"
-    )
+    name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+    print(f"{name} {capability}, {torch.get_num_threads()} threads, torch {torch.__version__}")
 
 
 def report(label, value, unit, at_least=None, at_most=None):

@@ -2,6 +2,7 @@
 
 import torch
 
+from cite.datasets import Sample
 from cite.model.losses import logistic_loss
 from cite.pipeline.batches import build_queries
 from cite.training.sampling import sample_labels
@@ -13,13 +14,13 @@ def dense_logits(network, queries):
     counts = torch.tensor([len(photo.boxes) for photo in photos])
     inputs = [network.region_inputs(photo.features, photo.unit_boxes) for photo in photos]
     regions = network.region_branch(torch.cat(inputs))
-    features = queries.phrases[queries.phrase_of].float()
+    features = queries.phrases.vectors()[queries.phrase_of]
     weights, concept_logits = network.assigner(
         features, [queries.texts[row] for row in queries.phrase_of]
     )
     phrases = network.phrase_branch(features).repeat_interleave(counts, dim=0)
     return (
-        network(regions, phrases, weights.repeat_interleave(counts, dim=0)),
+        network.score(regions, phrases, weights.repeat_interleave(counts, dim=0)),
         counts,
         concept_logits,
     )
@@ -30,7 +31,7 @@ def dense_step(network, optimiser, queries, sampling, generator):
     logits, counts, concept_logits = dense_logits(network, queries)
     labels = sample_labels(queries, sampling, generator)
     labels = labels[torch.arange(labels.shape[1]) < counts[:, None]]
-    sparsity = network.assigner.mean_penalty(concept_logits, torch.arange(len(queries)))
+    sparsity = network.assigner.penalty(concept_logits).mean()
     loss = logistic_loss(logits[labels != 0], labels[labels != 0]) + network.settings.l1 * sparsity
     optimiser.zero_grad()
     loss.backward()
@@ -48,6 +49,6 @@ def shuffled_batches(split, size, generator):
         chosen = [phrases[row] for row in rows]
         yield build_queries(
             [split.regions(place) for place, _ in chosen],
-            [[phrase] for _, phrase in chosen],
+            [Sample("", "", None, [phrase]) for _, phrase in chosen],
             split.phrases,
         )

@@ -23,11 +23,14 @@ OWL = "google/owlvit-base-patch32"
 PHOTOS, WARM_UP, PHRASES = 24, 3, 5
 
 
+def faster_dtype():
+    return torch.bfloat16 if has_bfloat16(torch.device("cpu")) else torch.float32
+
+
 def transformers_pass(dtype=None):
-    """By default in the faster precision that this CPU has."""
     from transformers import OwlViTForObjectDetection, OwlViTProcessor
 
-    dtype = dtype or (torch.bfloat16 if has_bfloat16(torch.device("cpu")) else torch.float32)
+    dtype = dtype or faster_dtype()
     model = OwlViTForObjectDetection.from_pretrained(OWL, dtype=dtype)
     processor = OwlViTProcessor.from_pretrained(OWL)
 
@@ -51,7 +54,7 @@ def questions(root):
 
 def main(root, *precisions):
     print_hardware()
-    dtypes = [torch.float32, *[torch.bfloat16] * has_bfloat16(torch.device("cpu"))]
+    dtypes = dict.fromkeys([torch.float32, faster_dtype()])
     theirs = {f"transformers, {dtype}": transformers_pass(dtype) for dtype in dtypes}
     load = partial(cite.load, device="cpu")
     ours = {f"CITE, {name}": load(precision=name).ground for name in precisions or ["auto"]}

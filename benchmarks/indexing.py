@@ -15,17 +15,20 @@ import torch
 from common import finish, print_hardware, report
 
 from cite.datasets import DATASETS
-from cite.features import Encoders, TextEncoder
+from cite.features import FeatureSource, Phrases
 from cite.pipeline.cache import Cache
 from cite.pipeline.index import open_index
-from cite.pipeline.phrase_store import PhraseTable, sample_corpus
+from cite.pipeline.phrase_store import phrase_table, sample_corpus
 
 PHOTOS, REGIONS = 108_000, 50
 
 
-class Blank(TextEncoder):
+class Blank(FeatureSource):
+    def encode_photo(self, photo, photo_id):
+        raise NotImplementedError
+
     def encode_phrases(self, phrases):
-        return torch.zeros(len(phrases), 6000)
+        return Phrases.of(torch.zeros(len(phrases), 6000))
 
 
 def generate(root, photos):
@@ -62,7 +65,7 @@ def measure(root):
         seconds.append(time.perf_counter() - start)
     indexing = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     sample_corpus(index.splits["train"], Blank())
-    PhraseTable(Encoders(None, None, Blank()), "", index.splits["train"], cache)
+    phrase_table(Blank(), "", index.splits["train"], cache)
     table = sum(group.bytes for group in cache.groups() if group.kind == "phrases") / 1e9
     return *seconds, indexing, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, table
 

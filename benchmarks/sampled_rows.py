@@ -12,10 +12,10 @@ import tempfile
 from pathlib import Path
 
 import torch
-from common import experiment, report
+from common import criterion, experiment, report
 from dense import dense_step, shuffled_batches
 
-from cite.grounding.evaluation import score_split
+from cite.grounding.scoring import score_split
 from cite.training.fit import build_trainer, fit
 from cite.training.run import prepare
 
@@ -52,7 +52,8 @@ def train_densely(run, model, splits):
 
 def train_as_usual(run, model, splits):
     with tempfile.TemporaryDirectory() as folder:
-        fit(*build_trainer(run, Path(folder)), run, model.network, splits["train"], splits["val"])
+        trained = model.network, criterion(run, model)
+        fit(*build_trainer(run, Path(folder)), run, *trained, splits["train"], splits["val"])
 
 
 # How to train, for how many epochs, and with how many seeds. A dense epoch takes 40 times as long.

@@ -16,20 +16,20 @@ from itertools import islice
 from pathlib import Path
 
 import torch
-from common import experiment, finish, print_hardware, report, seconds
+from common import criterion, experiment, finish, print_hardware, report, seconds
 from dense import dense_logits, dense_step, shuffled_batches
 from lightning import Callback
 from torch.utils.flop_counter import FlopCounterMode
 
 from cite.features import TEXT_ENCODERS, TextEncoder
 from cite.features.hglmm import Hglmm
-from cite.grounding.evaluation import score_split
+from cite.grounding.scoring import score_split
 from cite.runtime import has_bfloat16
 from cite.training.data import GroundingData
 from cite.training.fit import build_trainer, fit
 from cite.training.run import prepare
 
-SETTINGS = ["~text", "+text.name=random", "dataset.train_photos=280"]
+SETTINGS = ["text=random", "dataset.train_photos=280"]
 TASKS = {"training": (100, 50_000), "scoring": (20, 50_000)}  # x dense; phrases/s on an H100
 
 
@@ -80,7 +80,15 @@ def train_epochs(run, model, splits):
     with tempfile.TemporaryDirectory() as folder:
         trainer, schedule = build_trainer(run, Path(folder))
         trainer.callbacks.append(timer)
-        fit(trainer, schedule, run, model.network, splits["train"], splits["val"])
+        fit(
+            trainer,
+            schedule,
+            run,
+            model.network,
+            criterion(run, model),
+            splits["train"],
+            splits["val"],
+        )
     return timer.seconds
 
 
@@ -101,11 +109,12 @@ def flops_a_phrase(run, model, splits):
     batches = [data.train[plan] for plan in islice(data.plans, 5)]
     with FlopCounterMode(display=False) as training:
         for batch in batches:
-            network.train().loss(batch).backward()
+            losses = criterion(run, model)(network.train().forward_training(batch), batch)
+            sum(losses.values()).backward()
     asked = [splits["test"].queries(places) for places in splits["test"].scoring_batches()]
     with FlopCounterMode(display=False) as scoring:
         for queries in asked:
-            network.eval().answer(queries)
+            network.eval()(queries)
     counted = ((training, batches), (scoring, asked))
     return [counter.get_total_flops() / sum(map(len, parts)) for counter, parts in counted]
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 from PIL.PngImagePlugin import PngInfo
@@ -98,6 +98,10 @@ def _is_ours(path: Path) -> bool:
 def save_picture(picture: Image.Image, path: Path) -> None:
     kind, text = check_picture_path(path), PngInfo()
     text.add_text("comment", SIGNATURE)
-    signed = {"PNG": {"pnginfo": text}, "JPEG": {"comment": SIGNATURE}, "WEBP": {"xmp": SIGNATURE}}
+    signed: dict[str, dict[str, Any]] = {
+        "PNG": {"pnginfo": text},
+        "JPEG": {"comment": SIGNATURE},
+        "WEBP": {"xmp": SIGNATURE},
+    }
     with replacing(path) as partial:
         picture.save(partial, kind, **signed.get(kind, {}))

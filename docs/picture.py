@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from cite.cli.pictures import hit_marks
 from PIL import Image, ImageDraw
 
 import cite
-from cite.cli.pictures import hit_marks
 from cite.drawing import draw_boxes
 
 PHRASES = ["a house", "the tall tree", "a red car", "a small cloud"]

@@ -163,8 +163,8 @@ def test_absent_phrases_are_right_when_scored_under_the_threshold(
     absent = [row for row in predictions(folder) if row["target"] is None]
     assert metrics["phrases"] == 50 and len(absent) == 10
     assert [row["correct"] for row in absent] == [
-        row["score"] < metrics["absence"]["threshold"] for row in absent
+        row["presence"] < metrics["absence"]["threshold"] for row in absent
     ]
-    present = [row["score"] for row in predictions(folder) if row["target"]]
-    assert median(row["score"] for row in absent) < median(present)
+    present = [row["presence"] for row in predictions(folder) if row["target"]]
+    assert median(row["presence"] for row in absent) < median(present)
     assert metrics["accuracy"] == sum(row["correct"] for row in predictions(folder)) / 50

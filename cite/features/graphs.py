@@ -103,8 +103,8 @@ class Lowering:
     def linear(self, layer: nn.Linear, inputs: Node) -> Node:
         """Each row has its own range, so it owes nothing to the others."""
         if self.int8:
-            # OpenVINO keeps in float32 whatever reaches the output without passing a matrix product.
-            # This one, by 1, leaves only the residual stream so.
+            # OpenVINO keeps in float32 all that reaches the output by no matrix product.
+            # After this product by 1, that is only the residual stream.
             peaks = op.matmul(_peaks(inputs, [-1]), _real(torch.ones(1, 1)), False, True)
             rows = op.divide(inputs, peaks)
             # As a 1 x 1 convolution: without VNNI, the 8-bit matrix product is slower than float32.

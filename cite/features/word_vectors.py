@@ -41,11 +41,11 @@ def count_contexts(sentences: Sequence[str], dimensions: int, seed: int) -> Voca
     totals, table = counts.sum(1), counts.tocoo()
     contexts = totals**CONTEXT_POWER / (totals**CONTEXT_POWER).sum()
     table.data = np.log(table.data / totals[table.row] / contexts[table.col]).clip(0)
-    axes, *_ = randomized_svd(table.tocsr(), dimensions, random_state=seed)
+    axes, strengths, _ = randomized_svd(table.tocsr(), dimensions, random_state=seed)
     # Mixed at random: of a small vocabulary ICA keeps few axes, and could drop just the one
     # that tells two opposites apart.
-    mixed = axes @ np.random.default_rng(seed).normal(size=(axes.shape[1], dimensions))
-    return words, torch.from_numpy(mixed).float()
+    mixing = np.random.default_rng(seed).normal(size=(len(strengths), dimensions))
+    return words, torch.from_numpy(axes * np.sqrt(strengths) @ mixing).float()
 
 
 def train_word2vec(sentences: Sequence[str], dimensions: int, seed: int) -> Vocabulary:

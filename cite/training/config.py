@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.resources import files
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -198,13 +198,11 @@ def _split_choices(settings: dict[str, Any]) -> tuple[list[str], dict[str, Any]]
 def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A run records its settings, so they must be data."""
 
-    def unwrap(value: Any) -> object:
-        return value.__fspath__() if hasattr(value, "__fspath__") else value.tolist()  # NumPy's
-
     plain = {}
     for key, value in settings.items():
         try:
-            plain[key] = to_jsonable_python(value, fallback=unwrap)
+            given = fspath(value) if isinstance(value, PathLike) else value
+            plain[key] = to_jsonable_python(given, fallback=lambda numpys: numpys.tolist())
         except (AttributeError, PydanticSerializationError) as error:
             raise CiteError(
                 f"{key} may hold only text, paths, numbers, lists and dicts."
