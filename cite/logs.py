@@ -28,7 +28,6 @@ def reporting(always: bool = False) -> Iterator[None]:
         if always or not log.hasHandlers():
             log.addHandler(handler := logging.StreamHandler(sys.stderr))
             stack.callback(log.removeHandler, handler)
-        if always or log.level == logging.NOTSET:
             stack.callback(log.setLevel, log.level)
             log.setLevel(logging.INFO)
         yield

@@ -10,4 +10,5 @@ hydra:
     subdir: ${job_folder:}  # named after the job's settings, so that a rerun finds it
   output_subdir: null  # Hydra would write there before a finished run could be refused
   job:
+    name: cite
     chdir: false

@@ -32,6 +32,13 @@ def test_keywords_are_the_scripts_settings(run, small, shapes_root, predictions,
     assert cite.load(done).model.config.assignment["seed"] == 2
 
 
+def test_a_config_folder_of_ones_own(tmp_path):
+    (tmp_path / "assign").mkdir()
+    (tmp_path / "assign/soft.yaml").write_text("{name: kmeans, soft: true}")
+    values = compose("train", settings={"assign": "soft"}, config_dir=tmp_path).values
+    assert values["assign"] == {"name": "kmeans", "soft": True}
+
+
 def test_a_call_leaves_its_callers_state_alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     log = logging.getLogger("cite")

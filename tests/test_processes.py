@@ -67,7 +67,7 @@ def test_two_nodes_train_and_count_each_phrase_once(odd, tmp_path):
     ]
     first, second = together(nodes, tmp_path)
     assert "(sgd)" in first and "Accuracy on test" in first and "Accuracy" not in second
-    assert "Warning" not in first
+    assert "Warning" not in first and "site-packages" not in first + second
     (folder,) = tmp_path.glob("runs/*")
     assert results(folder)[0][:2] == [132, 33]
 

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from cite.errors import import_extra
 from cite.grounding.run_folder import NO_EFFECT, AlreadyFinished
 from cite.storage import digest
 from cite.training.config import Task, completed, resolve
-from cite.training.jobs import run_job
+from cite.training.jobs import remove_if_empty, run_job
 
 OVERRIDE = re.compile(r"(?!-)[^=]+=.*", re.DOTALL)
 
@@ -55,7 +56,8 @@ def _evaluate(composed: DictConfig) -> None:
 def _run(task: Task, composed: DictConfig) -> None:
     job = HydraConfig.get()
     folder, in_sweep = Path(job.runtime.output_dir), job.mode == RunMode.MULTIRUN
-    with command():
+    with command(), ExitStack() as stack:
+        stack.callback(remove_if_empty, folder)  # Hydra makes it before anything is checked
         config = resolve(task, composed, job.overrides.task, {})
         try:
             run = run_job(task, config, folder, in_sweep)

@@ -75,7 +75,7 @@ class Detector(FeatureSource):
     def _precision_of(self, stage: str) -> EncoderPrecision:
         """Only the photo's tower runs in 8 bits. The heads place the boxes, in float32."""
         chosen = self.chosen_precision()
-        if stage == "text" and chosen != "float32":
+        if stage == "text" and chosen != "float32" and self._device.type == "cpu":
             return choose_encoder_precision("bfloat16", self._device)
         return chosen if stage == "vision" else "float32"
 

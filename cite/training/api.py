@@ -78,7 +78,7 @@ def _run(
         config = compose(task, overrides, settings, Path(config_dir) if config_dir else None)
         if "study" in config.typed:
             raise CiteError("A study is a sweep: run it with train.py, or loop over cite.train.")
-        return run_job(task, config, Path(str(config.values["run_dir"])))
+        return run_job(task, config, Path(str(config.values["run_dir"])).expanduser())
 
 
 def _dataset_settings(dataset: Location | Mapping[str, Any]) -> Mapping[str, Any]:

@@ -50,7 +50,7 @@ def build_trainer(experiment: Experiment, folder: Path) -> tuple[Trainer, Schedu
         raise CiteError("trainer.strategy: several devices always train through DDP.")
     if experiment.cluster:
         # Buffers are averaged before each validation instead.
-        options["strategy"] = DDPStrategy(broadcast_buffers=False)
+        options["strategy"] = DDPStrategy(forward_sync_buffers=False)
     callbacks: list[Callback] = [schedule]
     if options.get("enable_checkpointing", True):
         callbacks.append(EachEpoch(folder / CHECKPOINT))

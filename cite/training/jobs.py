@@ -38,7 +38,7 @@ class Run:
 def run_job(task: Task, config: Config, folder: Path, in_sweep: bool = False) -> Run:
     trainer = config.values["trainer"]
     with ExitStack() as stack:
-        stack.callback(_remove_if_empty, folder)
+        stack.callback(remove_if_empty, folder)
         asked = launch.asked_devices(parse(TrainerOptions, trainer, "trainer").model_dump())
         cluster = launch.find_cluster(asked)
         if in_sweep and (cluster or asked > 1):
@@ -68,7 +68,7 @@ def run_job(task: Task, config: Config, folder: Path, in_sweep: bool = False) ->
         return Run(folder, train(replace(experiment_from(config), cluster=cluster), folder))
 
 
-def _remove_if_empty(folder: Path) -> None:
+def remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()
 
