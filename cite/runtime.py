@@ -28,6 +28,8 @@ class Runtime(NamedTuple):
     device: torch.device = torch.device("cpu")
     # The folder for the compiled graph that some settings describe. Without it, none is kept.
     graph_folder: Callable[[dict[str, Any]], Path] | None = None
+    # Of a graph. It may be compiled later by a worker, which has only its share of the cores.
+    threads: int | None = None
 
 
 def choose_device(name: str = "auto") -> torch.device:

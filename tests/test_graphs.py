@@ -76,6 +76,15 @@ def test_preloading_serves_only_the_graphs_that_are_wanted(detector, photo, tmp_
     assert not compiled._preloading
 
 
+def test_a_graph_that_a_worker_compiles_gets_all_the_cores(detector, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    source = detector()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    source.prepare()
+    notes = Cache(tmp_path).notes("graphs")
+    assert {settings["options"]["INFERENCE_NUM_THREADS"] for _, settings in notes} == {2}
+
+
 def test_a_cache_that_cannot_be_written_is_done_without(detector, photo, tmp_path):
     (tmp_path / "graphs").touch()
     assert detector().encode_photo(photo, "").features.isfinite().all()

@@ -70,7 +70,7 @@ def _compiled(
     reduced = precision == "bfloat16" or (precision == "int8" and attends)
     options = {
         "INFERENCE_PRECISION_HINT": "bf16" if reduced and has_bfloat16(runtime.device) else "f32",
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "INFERENCE_NUM_THREADS": runtime.threads or torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,  # other threads and processes share the cores
     }
     key = {

@@ -48,7 +48,7 @@ class Cache:
 
     def runtime(self, device: torch.device) -> Runtime:
         """For encoders on this device, whose compiled graphs are kept here."""
-        return Runtime(device, partial(self.group, GRAPHS))
+        return Runtime(device, partial(self.group, GRAPHS), torch.get_num_threads())
 
     def notes(self, kind: str = "*") -> Iterator[tuple[Path, dict[str, Any]]]:
         """Only of folders that `group` made, so that pruning touches nothing else."""
