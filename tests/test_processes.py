@@ -8,6 +8,8 @@ import pytest
 from servers import free_port
 from test_commands import PROJECT, script
 
+import cite
+
 
 def together(commands, cwd):
     """Run (arguments, environment) pairs at once; returns each one's output."""
@@ -71,15 +73,16 @@ def test_two_nodes_train_and_count_each_phrase_once(odd, tmp_path):
     (folder,) = tmp_path.glob("runs/*")
     assert results(folder)[0][:2] == [132, 33]
 
-    alone = [PROJECT / "evaluate.py", *odd, f"checkpoint={folder}", "cache_dir=cache"]
-    together([([*alone, "run_dir=alone"], {})], tmp_path)
+    scoring = [*odd, f"cache_dir={tmp_path / 'cache'}", "detector_baseline=false"]
+    cite.evaluate(folder, None, *scoring, run_dir=tmp_path / "alone")
     assert results(tmp_path / "alone") == results(folder)
 
     slurm = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NODEID": "0"}
     slurm |= {"SLURM_NTASKS_PER_NODE": "2"}
     slurm |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    command = [PROJECT / "evaluate.py", f"checkpoint={folder}", *scoring]
     tasks = [
-        ([*alone, "run_dir=slurm"], slurm | {"SLURM_PROCID": task, "SLURM_LOCALID": task})
+        ([*command, "run_dir=slurm"], slurm | {"SLURM_PROCID": task, "SLURM_LOCALID": task})
         for task in "01"
     ]
     together(tasks, tmp_path)

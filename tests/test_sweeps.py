@@ -11,6 +11,7 @@ from reference import experiment
 from test_commands import PROJECT, script, snapshot
 from test_plugins import examples
 
+import cite
 from cite.cli.main import main
 
 
@@ -87,15 +88,16 @@ def test_a_report_keeps_text_as_text_and_others_files_whole(trained, tmp_path):
         main(["report", str(folder / "model")])
 
 
-def test_an_assignment_with_a_config_of_its_own(small, tmp_path):
+def test_an_assignment_with_a_config_of_its_own(small, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(examples()["even"])
     (tmp_path / "my_conf/assign").mkdir(parents=True)
     (tmp_path / "my_conf/assign/even.yaml").write_text("name: even")
     own = ["--config-dir", "my_conf", "plugins=[mine]"]
     trained = script("train.py", *own, "assign=even", *small, "run_dir=run", cwd=tmp_path)
     assert trained.returncode == 0, trained.stderr
-    again = script("evaluate.py", *own, *small[:2], "checkpoint=run", "run_dir=again", cwd=tmp_path)
-    assert again.returncode == 0, again.stderr
+    monkeypatch.syspath_prepend(tmp_path)
+    scoring = [*small[:2], "plugins=[mine]", "detector_baseline=false"]
+    cite.evaluate(tmp_path / "run", None, *scoring, run_dir=tmp_path / "again")
     first, second = metrics_of([tmp_path / "run", tmp_path / "again"])
     assert first["accuracy"] == second["accuracy"]
     main(["report", str(tmp_path)])

@@ -3,8 +3,8 @@
 import json
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -135,12 +135,14 @@ class Clip(DualEncoder):
 class FrozenLayers(nn.Module):
     """Stands in for all of a tower's layers. They take one photo or text at a time."""
 
-    def __init__(self, frozen: Frozen) -> None:
+    def __init__(self, load: Callable[[], Frozen]) -> None:
         super().__init__()
-        self.frozen = frozen
+        self.load = cache(load)  # on first use: a search may need only the text tower
 
     def forward(self, states: Tensor, *_: Any, **__: Any) -> Tensor:
-        return torch.cat([self.frozen(row[None].float()) for row in states])
+        with LOADING:
+            frozen = self.load()
+        return torch.cat([frozen(row[None].float()) for row in states])
 
 
 class Siglip(Clip):
@@ -156,10 +158,11 @@ class Siglip(Clip):
                 tower.encoder.layers = nn.ModuleList([FrozenLayers(self._frozen(name, tower))])
         return network
 
-    def _frozen(self, name: str, tower: Any) -> Frozen:
+    def _frozen(self, name: str, tower: Any) -> Callable[[], Frozen]:
         shape = (1, *tower.embeddings.position_embedding.weight.shape)
         build = partial(Tower(tower.state_dict(), tower.config.to_dict()).layers, "encoder")
-        return freeze(build, shape, self.precision, self.runtime, self.identity() | {"stage": name})
+        named = self.identity() | {"stage": name}
+        return partial(freeze, build, shape, self.precision, self.runtime, named)
 
     def embed_texts(self, texts: list[str]) -> Tensor:
         ids = self.tokens(texts, self.network.config.text_config)["input_ids"]

@@ -18,7 +18,7 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.initialize import get_gh_backup, restore_gh_from_backup
 from omegaconf import DictConfig, OmegaConf
@@ -64,10 +64,11 @@ def compose(
         stack.enter_context(_explaining())
         GlobalHydra.instance().clear()
         hydra.initialize_config_module("cite.conf")
+        searched = []
         if config_dir:
-            search_path = GlobalHydra.instance().config_loader().get_search_path()
-            search_path.prepend("user", f"file://{config_dir.absolute()}", "schema")
-        return resolve(task, hydra.compose(task, overrides), overrides, given)
+            quoted = QuotedString(f"file://{config_dir.absolute()}", Quote.single).with_quotes()
+            searched = [f"hydra.searchpath=[{quoted}]"]
+        return resolve(task, hydra.compose(task, [*overrides, *searched]), overrides, given)
 
 
 def name_or_root(dataset: str | PathLike[str]) -> dict[str, Any]:
