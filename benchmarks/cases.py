@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from common import experiment, seconds
-from grounding import OWL, faster_dtype, transformers_pass
+from grounding import DEVICE, OWL, faster_dtype, transformers_pass
 from PIL import Image
 from speed import SETTINGS, dense_rates, score, train_epochs
 
@@ -30,11 +30,12 @@ PHRASES = ["a man", "a red shirt", "two children", "the street", "a small brown 
 SCRIPT = f"""
 import sys, torch, transformers as hf
 from PIL import Image
-model = hf.OwlViTForObjectDetection.from_pretrained("{OWL}", dtype={faster_dtype()})
+model = hf.OwlViTForObjectDetection.from_pretrained("{OWL}", dtype={faster_dtype()}).to("{DEVICE}")
 processor = hf.OwlViTProcessor.from_pretrained("{OWL}")
 for photo in sys.argv[1:]:
     with torch.inference_mode():
-        model(**processor(Image.open(photo), [{PHRASES}], return_tensors="pt").to(model.dtype))
+        inputs = processor(Image.open(photo), [{PHRASES}], return_tensors="pt")
+        model(**inputs.to(model.device, model.dtype))
 """
 
 

@@ -37,6 +37,8 @@ def print_hardware():
     capability = torch.backends.cpu.get_cpu_capability()
     name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
     print(f"{name} {capability}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    if torch.cuda.is_available():
+        print(torch.cuda.get_device_name())
 
 
 def report(label, value, unit, at_least=None, at_most=None):

@@ -2,11 +2,11 @@
 
     python benchmarks/grounding.py FLICKR30K_ROOT [PRECISION...]
 
-The contenders take turns on the same photos and phrases, from the file to the boxes.
+The contenders take turns on the same photos and phrases, from the file to the boxes, on a GPU if
+there is one.
 """
 
 import sys
-from functools import partial
 from itertools import batched
 from pathlib import Path
 from statistics import median
@@ -17,28 +17,29 @@ from PIL import Image
 
 import cite
 from cite.datasets import DATASETS
-from cite.runtime import has_bfloat16
+from cite.runtime import choose_device, has_bfloat16
 
 OWL = "google/owlvit-base-patch32"
 PHOTOS, WARM_UP, PHRASES = 24, 3, 5
+DEVICE = choose_device()
 
 
 def faster_dtype():
-    return torch.bfloat16 if has_bfloat16(torch.device("cpu")) else torch.float32
+    return torch.bfloat16 if has_bfloat16(DEVICE) else torch.float32
 
 
 def transformers_pass(dtype=None):
     from transformers import OwlViTForObjectDetection, OwlViTProcessor
 
     dtype = dtype or faster_dtype()
-    model = OwlViTForObjectDetection.from_pretrained(OWL, dtype=dtype)
+    model = OwlViTForObjectDetection.from_pretrained(OWL, dtype=dtype).to(DEVICE)
     processor = OwlViTProcessor.from_pretrained(OWL)
 
     @torch.inference_mode()
     def ground(path, phrases):
-        inputs = processor(Image.open(path), [phrases], truncation=True, return_tensors="pt")
-        outputs = model(**inputs.to(dtype))
-        return outputs.pred_boxes[0, outputs.logits[0].argmax(0)]
+        options = {"truncation": True, "return_tensors": "pt", "device": DEVICE}
+        outputs = model(**processor(Image.open(path), [phrases], **options).to(DEVICE, dtype))
+        return outputs.pred_boxes[0, outputs.logits[0].argmax(0)].cpu()
 
     return ground
 
@@ -56,8 +57,7 @@ def main(root, *precisions):
     print_hardware()
     dtypes = dict.fromkeys([torch.float32, faster_dtype()])
     theirs = {f"transformers, {dtype}": transformers_pass(dtype) for dtype in dtypes}
-    load = partial(cite.load, device="cpu")
-    ours = {f"CITE, {name}": load(precision=name).ground for name in precisions or ["auto"]}
+    ours = {f"CITE, {name}": cite.load(precision=name).ground for name in precisions or ["auto"]}
     times = {name: [] for name in theirs | ours}
     for question in questions(Path(root)):
         for name, ground in (theirs | ours).items():
@@ -67,7 +67,8 @@ def main(root, *precisions):
         report(name, time, "s")
         if name in ours:
             ratio = min(map(usual.get, theirs)) / time
-            report("  against the faster", ratio, "x", at_least=2.2 if "auto" in name else None)
+            has_target = "auto" in name and DEVICE.type == "cpu"
+            report("  against the faster", ratio, "x", at_least=2.2 if has_target else None)
     finish()
 
 

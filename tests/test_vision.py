@@ -9,7 +9,7 @@ from cite.boxes import iou
 from cite.errors import CiteError
 from cite.features import PROPOSERS, REGION_ENCODERS
 from cite.features.detector import Detector, stretched
-from cite.runtime import has_bfloat16, has_int8
+from cite.runtime import choose_device, has_bfloat16, has_int8
 
 FAST = [
     pytest.param(name, marks=pytest.mark.skipif(not has(torch.device("cpu")), reason=f"no {name}"))
@@ -146,7 +146,7 @@ def test_other_backbones_with_own_weights(photo, tmp_path, name):
 def test_stretching_matches_pillow(photo, size):
     picture = photo.resize(size)
     wanted = np.array(picture.resize((40, 40), Image.Resampling.BICUBIC), float)
-    assert np.abs(stretched(picture, 40).numpy() - wanted).mean() < 1
+    assert np.abs(stretched(picture, 40, choose_device()).cpu().numpy() - wanted).mean() < 1
 
 
 @pytest.mark.parametrize("family", ["owlvit", "owlv2"])

@@ -1,7 +1,7 @@
 """A frozen OWL-ViT or OWLv2, which supplies boxes, their features and phrases' features."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import batched
 from typing import Any, ClassVar
 
@@ -19,11 +19,12 @@ from cite.features.clip_tokens import load_tokenizer
 from cite.features.frozen import Frozen, freeze
 from cite.features.hub import Snapshot
 from cite.features.owl import Owl
+from cite.features.replay import Replayed
 from cite.features.source import FEATURES, CacheKind, FeatureSource
 from cite.images import fit_longer_side
 from cite.phrases import Phrases
 from cite.regions import Regions
-from cite.runtime import EncoderPrecision, Together, choose_encoder_precision
+from cite.runtime import EncoderPrecision, choose_encoder_precision
 
 FAMILIES = ("owlvit", "owlv2")
 PADDING_GREY = (128, 128, 128)
@@ -44,7 +45,7 @@ class Detector(FeatureSource):
     groups: ClassVar[tuple[str, ...]] = ("detector",)
 
     def prepare(self) -> None:
-        _ = self.network, self.tokenizer, self.detect_together
+        _ = self.network, self.tokenizer
 
     def pretrained(self) -> Snapshot:
         return self.hub
@@ -90,7 +91,8 @@ class Detector(FeatureSource):
     def network(self) -> Owl:
         def frozen(stage: str, build: Callable[[], nn.Module], shape: Sequence[int]) -> Frozen:
             precision = self._precision_of(stage)
-            return freeze(build, shape, precision, self._runtime, identity | {"stage": stage})
+            layers = freeze(build, shape, precision, self._runtime, identity | {"stage": stage})
+            return Replayed(layers, shape, self._device) if self._device.type == "cuda" else layers
 
         identity = self.identity()
         return Owl(self.hub.folder, self._device, frozen)
@@ -99,17 +101,9 @@ class Detector(FeatureSource):
     def tokenizer(self) -> Any:
         return load_tokenizer(self.hub.folder, self.network.tokens)
 
-    @cached_property
-    def detect_together(self) -> Together:
-        return Together(self.network.detect)
-
     @torch.inference_mode()
     def encode_photo(self, photo: Image.Image, photo_id: str) -> Regions:
-        pixels = self._square(photo)
-        if self._device.type == "cpu":  # one photo already fills the cores
-            corners, features = (part[0] for part in self.network.detect(pixels[None]))
-        else:
-            corners, features = self.detect_together(pixels.to(self._device))
+        corners, features = (part[0] for part in self.network.detect(self._square(photo)[None]))
         frame = (max(photo.size), max(photo.size)) if self.network.pads else photo.size
         return Regions(clip(corners * extent(frame, corners), photo.size), features, photo.size)
 
@@ -117,10 +111,10 @@ class Detector(FeatureSource):
         """(side, side, 3) bytes."""
         side = self.network.side
         if not self.network.pads:
-            return stretched(photo, side)
+            return stretched(photo, side, self._device)
         square = Image.new("RGB", (side, side), PADDING_GREY)
         square.paste(fit_longer_side(photo, side))
-        return torch.from_numpy(np.array(square))
+        return torch.from_numpy(np.array(square)).to(self._device)
 
     def canonical(self, phrase: str) -> str:
         return super().canonical(phrase)[:LONGEST_PHRASE]
@@ -139,9 +133,13 @@ class Detector(FeatureSource):
         return Phrases.concatenate(embedded)[order.argsort()]
 
 
-def stretched(photo: Image.Image, side: int) -> Tensor:
+def stretched(photo: Image.Image, side: int, device: torch.device) -> Tensor:
     """As Pillow's bicubic resizing, and many times as fast."""
     across, down = (max(1, length // (REDUCING_GAP * side)) for length in photo.size)
     channels = torch.from_numpy(np.array(photo.reduce((across, down)))).permute(2, 0, 1)
-    resized = F.interpolate(channels[None], (side, side), mode="bicubic", antialias=True)
+    resize = partial(F.interpolate, size=(side, side), mode="bicubic", antialias=True)
+    if device.type == "cpu":
+        resized = resize(channels[None])
+    else:  # only a CPU resizes bytes
+        resized = resize(channels[None].to(device).float()).round_().clamp_(0, 255).byte()
     return resized[0].permute(1, 2, 0)

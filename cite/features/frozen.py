@@ -36,12 +36,14 @@ class InTorch:
     ) -> None:
         self.module = module.eval().requires_grad_(False).to(device)
         self.reduced = precision == "bfloat16"
+        for layer in self.module.modules():
+            if self.reduced and isinstance(layer, nn.Linear | nn.Conv2d):
+                layer.bfloat16()  # once, and not by autocast in every call
 
     def __call__(self, inputs: Tensor) -> Any:
-        if not self.reduced:
-            return self.module(inputs)
-        with torch.autocast(inputs.device.type, torch.bfloat16):
-            return self.module(inputs).float()
+        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.reduced):
+            outputs = self.module(inputs)
+        return outputs.float() if self.reduced else outputs
 
 
 class InOpenVino:

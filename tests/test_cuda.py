@@ -1,0 +1,44 @@
+"""The GPU's fast path against plain torch on the CPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from PIL import Image
+from torch.nn import functional as F
+
+from cite.features.detector import Detector
+from cite.features.replay import LONGEST
+from cite.runtime import Runtime, choose_device
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+@pytest.fixture(params=[("float32", 0.9999), ("auto", 0.99)])
+def detectors(request, tiny_detectors):
+    """On the GPU and on the CPU, and the least cosine between their features."""
+    precision, least = request.param
+    folder = str(tiny_detectors["owlvit"])
+    fast = Detector(model=folder, precision=precision).place(Runtime(choose_device("cuda")))
+    return fast, Detector(model=folder, precision="float32"), least
+
+
+def test_threads_get_their_own_photos_features(detectors, shapes_root):
+    fast, plain, least = detectors
+    paths = sorted(shapes_root.glob("flickr30k-images/test*.jpg"))
+
+    def encode(path, source=fast):
+        return source.encode_photo(Image.open(path), "").features.cpu()
+
+    alone = list(map(encode, paths))
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(list(pool.map(encode, paths)), alone, atol=0, rtol=0)
+    for path, features in zip(paths, alone, strict=True):
+        assert F.cosine_similarity(features, encode(path, plain)).mean() > least
+
+
+def test_phrases_owe_nothing_to_padding_or_to_earlier_calls(detectors):
+    fast, plain, least = detectors
+    for phrases in (["a longer one", "red"], ["hat"], ["x" * 30], ["a", "b c"] * LONGEST, ["hat"]):
+        found, wanted = (source.encode_phrases(phrases).embeddings for source in (fast, plain))
+        assert F.cosine_similarity(found.cpu(), wanted).min() > least
