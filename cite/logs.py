@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 QUIET_WARNINGS = (
     ".*does not have many workers",
     ".*LeafSpec",
+    "GPU available but not used",  # only when the user has asked for the CPU
     ".*in eval mode at the start of training",  # a backbone that is fine-tuned is meant to be
     ".*smaller than the logging interval",
 )

@@ -28,6 +28,7 @@ def cache_dir(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    torch.use_deterministic_algorithms(False)  # a run on a GPU may have left it on
 
 
 @pytest.fixture(scope="session")
@@ -54,6 +55,12 @@ def small(shapes_root):
         "trainer.precision=32-true",  # so that tolerances hold on any hardware
         "trainer.max_epochs=2",
     ]
+
+
+@pytest.fixture(scope="session")
+def repeatable(small):
+    """A CPU needs no setting for a run to repeat exactly."""
+    return [*small, "+trainer.deterministic=true"] if torch.cuda.is_available() else small
 
 
 @pytest.fixture(scope="session")

@@ -49,13 +49,13 @@ def outcome(folder):
 
 
 @pytest.fixture(scope="module")
-def left_alone(run, small):
-    return run(*small, *BOTH_STAGES, *NOISY)
+def left_alone(run, repeatable):
+    return run(*repeatable, *BOTH_STAGES, *NOISY)
 
 
 @pytest.mark.parametrize(("epoch", "optimiser"), [(2, "Adam"), (4, "SGD"), (5, "SGD")])
-def test_a_stopped_run_ends_as_one_left_alone(small, left_alone, tmp_path, epoch, optimiser):
-    overrides = [*small, *BOTH_STAGES, *NOISY]
+def test_a_stopped_run_ends_as_one_left_alone(repeatable, left_alone, tmp_path, epoch, optimiser):
+    overrides = [*repeatable, *BOTH_STAGES, *NOISY]
     assert kill_in_epoch(epoch, overrides, tmp_path) == optimiser
     metrics = train(overrides, tmp_path)
     assert (metrics["resumed_from_epoch"], metrics["epochs"]) == (epoch - 1, 5)
@@ -64,16 +64,16 @@ def test_a_stopped_run_ends_as_one_left_alone(small, left_alone, tmp_path, epoch
     assert not list(tmp_path.glob("*.ckpt"))
 
 
-def test_the_cosine_schedule_continues_too(run, small, on_detector, tmp_path):
-    overrides = [*small, *on_detector, "trainer.max_epochs=3", "optim.batch_size=32"]
+def test_the_cosine_schedule_continues_too(run, repeatable, on_detector, tmp_path):
+    overrides = [*repeatable, *on_detector, "trainer.max_epochs=3", "optim.batch_size=32"]
     kill_in_epoch(3, overrides, tmp_path)
     train(overrides, tmp_path)
     assert outcome(tmp_path) == outcome(run(*overrides)[1])
 
 
 @pytest.mark.parametrize("stage", ["calibrate", "Evaluation"])
-def test_a_run_stopped_after_its_last_epoch_trains_no_more(small, left_alone, tmp_path, stage):
-    overrides = [*small, *BOTH_STAGES, *NOISY]
+def test_a_run_stopped_after_its_last_epoch_trains_no_more(repeatable, left_alone, tmp_path, stage):
+    overrides = [*repeatable, *BOTH_STAGES, *NOISY]
 
     def die(*_):
         raise Killed
@@ -85,8 +85,8 @@ def test_a_run_stopped_after_its_last_epoch_trains_no_more(small, left_alone, tm
     assert outcome(tmp_path) == outcome(left_alone[1])
 
 
-def test_a_full_disk_leaves_the_checkpoint_whole(small, tmp_path, monkeypatch):
-    overrides = [*small, "trainer.max_epochs=3"]
+def test_a_full_disk_leaves_the_checkpoint_whole(repeatable, tmp_path, monkeypatch):
+    overrides = [*repeatable, "trainer.max_epochs=3"]
     kill_in_epoch(2, overrides, tmp_path)
     before = (tmp_path / "last.ckpt").read_bytes()
 
@@ -123,7 +123,7 @@ def test_only_the_same_settings_continue_a_run(tmp_path):
         pass
 
 
-def test_ctrl_c_reaches_the_caller(small, tmp_path, monkeypatch):
+def test_ctrl_c_reaches_the_caller(repeatable, tmp_path, monkeypatch):
     handler = signal.getsignal(signal.SIGINT)
 
     def interrupt(*_):
@@ -131,12 +131,12 @@ def test_ctrl_c_reaches_the_caller(small, tmp_path, monkeypatch):
 
     monkeypatch.setattr(GroundingModule, "training_step", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        train(small, tmp_path)
+        train(repeatable, tmp_path)
     assert signal.getsignal(signal.SIGINT) is handler
 
 
-def test_a_real_kill(small, run, tmp_path):
-    overrides = [*small, *NOISY, "trainer.max_epochs=8"]
+def test_a_real_kill(repeatable, run, tmp_path):
+    overrides = [*repeatable, *NOISY, "trainer.max_epochs=8"]
     command = [sys.executable, PROJECT / "train.py", *overrides, "run_dir=run"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
         while not (tmp_path / "run/last.ckpt").exists() and process.poll() is None:

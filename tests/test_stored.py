@@ -41,7 +41,8 @@ def test_a_model_answers_as_it_did(name, predictions):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_killed_run_ends_where_it_would_have(name):
+def test_a_killed_run_ends_where_it_would_have(name, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # a GPU draws other dropout
     metrics = cite.train(None, *settings(name), run_dir=f"killed/{name}").metrics
     assert (metrics["resumed_from_epoch"], metrics["epochs"]) == (2, 4)
     now, then = (

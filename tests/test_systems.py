@@ -101,10 +101,12 @@ def test_the_variants_of_the_weights():
     assert torch.equal(soft(features, []).weights.argsort(1, descending=True), order)
 
 
-def test_fewer_proposals_reuse_the_features_of_more(run, small, predictions, tmp_path, monkeypatch):
-    fewer = [*small, "proposals.count=12"]
+def test_fewer_proposals_reuse_the_features_of_more(
+    run, repeatable, predictions, tmp_path, monkeypatch
+):
+    fewer = [*repeatable, "proposals.count=12"]
     _, alone = run(*fewer, f"cache_dir={tmp_path}")
-    run(*small)
+    run(*repeatable)
     monkeypatch.setattr(PROPOSERS.classes["edge_boxes"], "propose", None)
     monkeypatch.setattr(Pixels, "encode", None)
     assert predictions(run(*fewer)[1]) == predictions(alone)
@@ -152,13 +154,13 @@ def test_hdf5_phrases_get_their_categories(shapes_root, tmp_path):
     assert list(dataset.take_notes().values()) == [1]
 
 
-def test_resident_features_train_the_same_model(run, small, predictions, monkeypatch):
-    wanted, filled = predictions(run(*small)[1]), []
+def test_resident_features_train_the_same_model(run, repeatable, predictions, monkeypatch):
+    wanted, filled = predictions(run(*repeatable)[1]), []
     fill = data.ResidentFeatures.fill
     monkeypatch.setattr(data.ResidentFeatures, "fill", lambda *a: filled.append(1) or fill(*a))
     for room, used in ((10_000, False), (1 << 30, True)):
         monkeypatch.setattr(data, "room_on", lambda _, room=room: room)
-        assert predictions(run(*small)[1]) == wanted and bool(filled) == used
+        assert predictions(run(*repeatable)[1]) == wanted and bool(filled) == used
 
 
 @pytest.mark.parametrize("system", ["similarity", "learned", "kmeans", "coarse", "hard"])

@@ -64,8 +64,8 @@ def test_each_assignment_trains_and_answers_a_new_phrase(
     assert 0 <= hit.score <= 1
 
 
-def test_a_seed_repeats_a_run(run, small, predictions):
-    first, second, other = (predictions(run(*small, f"seed={seed}")[1]) for seed in (1, 1, 2))
+def test_a_seed_repeats_a_run(run, repeatable, predictions):
+    first, second, other = (predictions(run(*repeatable, f"seed={seed}")[1]) for seed in (1, 1, 2))
     assert first == second != other
 
 
@@ -75,14 +75,14 @@ def test_adam_then_sgd_from_the_best_weights(run, small, monkeypatch):
 
     def scripted(self, queries, batch_index):
         self.log("val/accuracy", accuracies[self.current_epoch], batch_size=1)
-        seen[-1]["after"] = self.network.classifier.weight.clone()
+        seen[-1]["after"] = self.network.classifier.weight.cpu().clone()
 
     def record(self):
         optimiser = self.trainer.optimizers[0]
         seen.append(
             {
                 "optimiser": (type(optimiser).__name__, optimiser.param_groups[0]["lr"]),
-                "before": self.network.classifier.weight.clone(),
+                "before": self.network.classifier.weight.cpu().clone(),
             }
         )
 
@@ -309,7 +309,7 @@ def test_the_moving_average_is_what_is_validated_and_saved(run, small, monkeypat
 
     def record(self, *arguments):
         update(self, *arguments)
-        steps.append(self.network.classifier.weight.detach().clone())
+        steps.append(self.network.classifier.weight.detach().cpu().clone())
 
     monkeypatch.setattr(GroundingModule, "on_train_batch_end", record)
     _, folder = run(*small, "optim.average=0.2", "optim.batch_size=8", "trainer.max_epochs=1")
