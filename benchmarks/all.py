@@ -36,6 +36,8 @@ def measure(work, *arguments):
         while not outcome.ready():
             peak = max(peak, megabytes(worker.pid))
             outcome.wait(0.05)
+        pool.close()
+        pool.join()  # a worker that is terminated leaves its locks behind
         return outcome.get(), peak
 
 

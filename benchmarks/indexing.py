@@ -9,6 +9,7 @@ import random
 import resource
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -75,10 +76,10 @@ def main():
     for photos in (PHOTOS // 10, PHOTOS):
         with (
             tempfile.TemporaryDirectory() as folder,
-            multiprocessing.get_context("spawn").Pool(1) as pool,
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
         ):
             generate(Path(folder), photos)
-            first, again, memory, with_table, table = pool.apply(measure, (Path(folder),))
+            first, again, memory, with_table, table = pool.submit(measure, Path(folder)).result()
         print(f"{photos:,} photos, {photos * REGIONS:,} regions")
         report("  Indexing", first, "s", at_most=120)
         report("  Reopening", again, "s", at_most=5)
