@@ -1,14 +1,16 @@
 """Choose the device and the precision, and spread photos over the cores."""
 
 import sys
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from operator import length_hint
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from cite import ranks
@@ -121,3 +123,31 @@ def map_on_cores[Item, Result](
 def _use_threads(count: int) -> None:
     torch.set_num_threads(count)
     torch.get_num_threads()  # applies the setting to this thread now
+
+
+class Together:
+    """Runs the items that threads bring at about the same time as one batch.
+
+    While one thread waits for a GPU, the others decode their photos and queue them here.
+    """
+
+    def __init__(self, work: Callable[[Tensor], Sequence[Tensor]]) -> None:
+        self.work = work
+        self.waiting: deque[tuple[Tensor, Future[list[Tensor]]]] = deque()
+        self.turn = threading.Lock()
+
+    def __call__(self, item: Tensor) -> list[Tensor]:
+        own: Future[list[Tensor]] = Future()
+        self.waiting.append((item, own))
+        with self.turn:
+            if not own.done():
+                taken = [self.waiting.popleft() for _ in range(len(self.waiting))]
+                try:
+                    outputs = self.work(torch.stack([item for item, _ in taken]))
+                except BaseException as error:  # or the other threads would wait for ever
+                    for _, future in taken:
+                        future.set_exception(error)
+                    raise
+                for row, (_, future) in enumerate(taken):
+                    future.set_result([output[row] for output in outputs])
+        return own.result()

@@ -1,5 +1,8 @@
 """The paper's further systems, and the parts of the GPU path that a CPU can check."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import h5py
@@ -17,6 +20,7 @@ from cite.datasets import DATASETS
 from cite.features import PROPOSERS
 from cite.features.pixels import Pixels
 from cite.model import ASSIGNMENTS, NETWORKS, Sizes
+from cite.runtime import Together
 from cite.storage import read_tensors
 from cite.training import data
 from cite.training.run import prepare
@@ -169,3 +173,21 @@ def test_a_step_never_reads_a_value_back(small, system):
     network, _, pairs = prepared(*small, f"system={system}", "model.square_root=true")
     sum(losses(network.to("meta"), pairs.to(torch.device("meta"))).values()).backward()
     assert all(weight.grad is not None for weight in network.parameters())
+
+
+def test_threads_share_batches_and_get_their_own_rows():
+    sizes, ready = [], threading.Barrier(8)
+
+    def slowly(batch):
+        sizes.append(len(batch))
+        time.sleep(0.1)
+        return batch * 2, batch + 1
+
+    def ask(number):
+        ready.wait()
+        return [int(part) for part in together(torch.tensor(number))]
+
+    together = Together(slowly)
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(ask, range(8))) == [[2 * n, n + 1] for n in range(8)]
+    assert sum(sizes) == 8 > len(sizes)

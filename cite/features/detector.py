@@ -19,12 +19,11 @@ from cite.features.clip_tokens import load_tokenizer
 from cite.features.frozen import Frozen, freeze
 from cite.features.hub import Snapshot
 from cite.features.owl import Owl
-from cite.features.replay import Replayed
 from cite.features.source import FEATURES, CacheKind, FeatureSource
 from cite.images import fit_longer_side
 from cite.phrases import Phrases
 from cite.regions import Regions
-from cite.runtime import EncoderPrecision, choose_encoder_precision
+from cite.runtime import EncoderPrecision, Together, choose_encoder_precision
 
 FAMILIES = ("owlvit", "owlv2")
 PADDING_GREY = (128, 128, 128)
@@ -45,7 +44,7 @@ class Detector(FeatureSource):
     groups: ClassVar[tuple[str, ...]] = ("detector",)
 
     def prepare(self) -> None:
-        _ = self.network, self.tokenizer
+        _ = self.network, self.tokenizer, self.detect_together
 
     def pretrained(self) -> Snapshot:
         return self.hub
@@ -91,8 +90,7 @@ class Detector(FeatureSource):
     def network(self) -> Owl:
         def frozen(stage: str, build: Callable[[], nn.Module], shape: Sequence[int]) -> Frozen:
             precision = self._precision_of(stage)
-            layers = freeze(build, shape, precision, self._runtime, identity | {"stage": stage})
-            return Replayed(layers, shape, self._device) if self._device.type == "cuda" else layers
+            return freeze(build, shape, precision, self._runtime, identity | {"stage": stage})
 
         identity = self.identity()
         return Owl(self.hub.folder, self._device, frozen)
@@ -101,9 +99,17 @@ class Detector(FeatureSource):
     def tokenizer(self) -> Any:
         return load_tokenizer(self.hub.folder, self.network.tokens)
 
+    @cached_property
+    def detect_together(self) -> Together:
+        return Together(self.network.detect)
+
     @torch.inference_mode()
     def encode_photo(self, photo: Image.Image, photo_id: str) -> Regions:
-        corners, features = (part[0] for part in self.network.detect(self._square(photo)[None]))
+        pixels = self._square(photo)
+        if self._device.type == "cpu":  # one photo already fills the cores
+            corners, features = (part[0] for part in self.network.detect(pixels[None]))
+        else:
+            corners, features = self.detect_together(pixels)
         frame = (max(photo.size), max(photo.size)) if self.network.pads else photo.size
         return Regions(clip(corners * extent(frame, corners), photo.size), features, photo.size)
 
