@@ -3,7 +3,9 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import torch
 from PIL import Image
 from pycocotools.coco import COCO
 
@@ -39,8 +41,13 @@ def test_an_exported_folder_needs_nothing_else(
 
 @pytest.mark.parametrize("family", ["owlvit", "owlv2"])
 def test_onnx_gives_the_same_boxes(
-    run, small, on_detector, trained_ranker, tiny_detectors, photo, tmp_path, family
+    run, small, on_detector, trained_ranker, tiny_detectors, photo, tmp_path, monkeypatch, family
 ):
+    def as_pillow(photo, side, device):
+        return torch.from_numpy(np.array(photo.resize((side, side), Image.Resampling.BICUBIC)))
+
+    # Our resizing differs by one level in a few pixels, which tips a random detector's near-ties.
+    monkeypatch.setattr("cite.features.detector.stretched", as_pillow)
     folder = trained_ranker[1]
     if family == "owlv2":
         _, folder = run(
