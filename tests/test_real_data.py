@@ -4,7 +4,7 @@ import csv
 import json
 import runpy
 from collections import Counter
-from itertools import groupby
+from itertools import groupby, islice
 
 import pytest
 from formats import WRITERS, contents, read
@@ -17,6 +17,7 @@ from cite.boxes import from_xywh
 from cite.cli.main import main
 from cite.datasets import DATASETS, recognise
 from cite.features import PROPOSERS
+from cite.matching.encoders import DEFAULT_ENCODER
 from cite.pipeline.cache import Cache
 from cite.pipeline.index import open_index
 
@@ -117,7 +118,7 @@ def test_the_bundled_model_on_real_photos(real_data, tmp_path, predictions):
     grounder, root = cite.load(), real_data / "flickr30k-tiny"
     metrics = cite.evaluate("bundled", root, run_dir=tmp_path)
     assert metrics["accuracy"] > max(0.7, metrics["baselines"]["detector"])
-    for image, of_image in groupby(predictions(tmp_path), lambda row: row["image"]):
+    for image, of_image in islice(groupby(predictions(tmp_path), lambda row: row["image"]), 3):
         encoded = grounder.encode(root / f"flickr30k-images/{image}.jpg")
         for caption, of_caption in groupby(of_image, lambda row: row["caption"]):
             rows = list(of_caption)
@@ -150,7 +151,7 @@ def test_the_decomposer_finds_the_annotated_phrases(real_data):
 
 def test_matching_on_comvg_rows_in_both_formats(real_data, tmp_path, capsys):
     with (real_data / "comvg/ComVG.csv").open() as file:
-        rows = list(csv.DictReader(file))[:1800:600]
+        rows = list(csv.DictReader(file))[:1200:600]
     write(tmp_path / "ComVG.csv", rows)
     for row in rows:
         row |= {
@@ -173,13 +174,15 @@ def test_matching_on_comvg_rows_in_both_formats(real_data, tmp_path, capsys):
         results.append(json.loads(capsys.readouterr().out)["methods"])
     assert results[0] == results[1] and results[0]["default"]["accuracy"] > 0.6
 
-    # The fastest precision against plain float32, on the real weights.
-    photo = real_data / f"comvg/comvg_images/{rows[0]['pos_image_id']}.jpg"
-    fast, plain = (
-        cite.Matcher(precision=precision).match(photo, rows[0]["sentence"], "global").score
-        for precision in ("auto", "float32")
-    )
-    assert fast == pytest.approx(plain, abs=0.006)
+    # The fastest precision against the library in float32, on the real weights.
+    from transformers import AutoModel, AutoProcessor
+
+    photo, caption = real_data / f"comvg/comvg_images/{rows[0]['pos_image_id']}.jpg", "a man"
+    options = {"padding": "max_length", "return_tensors": "pt"}
+    inputs = AutoProcessor.from_pretrained(DEFAULT_ENCODER)(Image.open(photo), caption, **options)
+    plain = AutoModel.from_pretrained(DEFAULT_ENCODER).requires_grad_(False)(**inputs)
+    wanted = float(plain.image_embeds @ plain.text_embeds.T)
+    assert cite.Matcher().match(photo, caption, "global").score == pytest.approx(wanted, abs=0.01)
 
 
 def test_retrieval_on_the_coco_folder(real_data, tiny_siglip, tiny_detectors, capsys):

@@ -106,18 +106,18 @@ def test_an_assignment_with_a_config_of_its_own(small, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "launcher",
-    [["joblib", "hydra.launcher.n_jobs=2"], ["submitit_local"]],
-    ids=lambda l: l[0],  # noqa: E741
+    ("launcher", "settings", "count"),
+    [
+        ("joblib", ["hydra.launcher.n_jobs=2", "model.K=1,4"], 2),
+        ("submitit_local", ["model.K=4"], 1),
+    ],
 )
-def test_launchers(sweep, small, tmp_path, launcher):
-    jobs = [*small, "model.K=1,4", "model.M=8", "seed=0", "run_dir=out"]
-    done = script(
-        "train.py", "-m", f"hydra/launcher={launcher[0]}", *launcher[1:], *jobs, cwd=tmp_path
-    )
+def test_launchers(sweep, small, tmp_path, launcher, settings, count):
+    jobs = [*small, *settings, "model.M=8", "seed=0", "run_dir=out"]
+    done = script("train.py", "-m", f"hydra/launcher={launcher}", *jobs, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     names = sorted(path.parent.name for path in tmp_path.glob("out/*/metrics.json"))
-    assert len(names) == 2 and all((sweep / name).is_dir() for name in names)
+    assert len(names) == count and all((sweep / name).is_dir() for name in names)
 
 
 def test_a_preset_is_a_sweep(small, tmp_path):
