@@ -177,12 +177,13 @@ def test_matching_on_comvg_rows_in_both_formats(real_data, tmp_path, capsys):
     # The fastest precision against the library in float32, on the real weights.
     from transformers import AutoModel, AutoProcessor
 
-    photo, caption = real_data / f"comvg/comvg_images/{rows[0]['pos_image_id']}.jpg", "a man"
+    photo = real_data / f"comvg/comvg_images/{rows[0]['pos_image_id']}.jpg"
+    caption = rows[0]["sentence"]
     options = {"padding": "max_length", "return_tensors": "pt"}
     inputs = AutoProcessor.from_pretrained(DEFAULT_ENCODER)(Image.open(photo), caption, **options)
     plain = AutoModel.from_pretrained(DEFAULT_ENCODER).requires_grad_(False)(**inputs)
     wanted = float(plain.image_embeds @ plain.text_embeds.T)
-    assert cite.Matcher().match(photo, caption, "global").score == pytest.approx(wanted, abs=0.01)
+    assert cite.Matcher().match(photo, caption, "global").score == pytest.approx(wanted, abs=0.006)
 
 
 def test_retrieval_on_the_coco_folder(real_data, tiny_siglip, tiny_detectors, capsys):

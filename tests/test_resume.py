@@ -3,12 +3,11 @@ import signal
 import subprocess
 import sys
 import time
-import warnings
 
 import pytest
 import torch
 from reference import experiment
-from test_commands import PROJECT, snapshot
+from test_commands import PROJECT, script, snapshot
 
 import cite
 from cite.errors import CiteError, DamagedFileError
@@ -136,8 +135,7 @@ def test_ctrl_c_reaches_the_caller(repeatable, tmp_path, monkeypatch):
     assert signal.getsignal(signal.SIGINT) is handler
 
 
-def test_a_real_kill(repeatable, run, tmp_path, caplog):
-    caplog.set_level("INFO", "cite")
+def test_a_real_kill(repeatable, run, tmp_path):
     overrides = [*repeatable, *NOISY, "trainer.max_epochs=8"]
     command = [sys.executable, PROJECT / "train.py", *overrides, "run_dir=run"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
@@ -145,7 +143,6 @@ def test_a_real_kill(repeatable, run, tmp_path, caplog):
             time.sleep(0.01)
         process.send_signal(signal.SIGKILL)
     assert "metrics.json" not in {path.name for path in snapshot(tmp_path)}
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        train(overrides, tmp_path / "run")
-    assert "Continuing after epoch" in caplog.text
+    again = script("train.py", *overrides, "run_dir=run", cwd=tmp_path)
+    assert "Continuing after epoch" in again.stderr and "Warning" not in again.stderr, again.stderr
     assert outcome(tmp_path / "run") == outcome(run(*overrides)[1])
