@@ -83,6 +83,10 @@ class Dataset(Component):
         """Whether a folder is in this format. It may look at names and a file's start, no more."""
         return False
 
+    def class_names(self) -> list[str]:
+        """The classes that the files declare, in their own order and spelling. Needs no `read`."""
+        return []
+
     def feature_reader(self, split: str) -> Any:
         """A `cite.features.source.FeatureReader`, for a data set without photos."""
         raise NotImplementedError
@@ -163,8 +167,9 @@ def recognise(root: Path, setting: str = "dataset") -> str:
     if not names:
         raise CiteError(
             f"{root} is in no format that CITE recognises. Photos need labels beside them, such "
-            "as a CSV with the columns image,phrase,x0,y0,x1,y1, or COCO's JSON files. If the "
-            f"labels are there, name their format, as in {setting}=coco, to learn what is missing."
+            "as a CSV with the columns image,phrase,x0,y0,x1,y1, or a COCO, YOLO or Pascal VOC "
+            f"export. If the labels are there, name their format, as in {setting}=coco, to learn "
+            "what is missing."
         )
     log.info(f"{root} is in the format {names[0]}")
     return names[0]

@@ -2,7 +2,8 @@
 
 import codecs
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,20 @@ def read_photo_list(path: Path) -> list[str]:
     return list(lines)
 
 
+def read_start(path: Path, length: int = 1 << 13) -> str:
+    """A file's first ASCII characters, in any encoding: enough to tell its format."""
+    try:
+        with path.open("rb") as file:
+            return file.read(length).replace(b"\0", b"").decode("ascii", "ignore")
+    except OSError:
+        return ""
+
+
+def read_names(path: Path) -> list[str]:
+    """Class names, one a line."""
+    return [name for _, name in numbered_lines(path)]
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path))
@@ -50,15 +65,49 @@ def read_json(path: Path) -> Any:
         raise CiteError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
 
 
-def stream_json_list(path: Path) -> Iterator[Any]:
-    """The items of a top-level list, without holding the file in memory."""
+def json_lines(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
+    """The object on each of a file's numbered lines."""
+    for number, line in lines:
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise CiteError(f"{path}, line {number}: not valid JSON ({error.msg}).") from error
+        if not isinstance(record, dict):
+            raise CiteError(f"{path}, line {number}: each line must be one JSON object.")
+        yield number, record
+
+
+def stream_json_list(path: Path, key: str = "") -> Iterator[Any]:
+    """The items of a list at the top level or under `key`, without holding the file in memory."""
     with path.open("rb") as file:
         if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
             file.seek(0)
         try:
-            yield from ijson.items(file, "item", use_float=True)
+            yield from ijson.items(file, f"{key}.item" if key else "item", use_float=True)
         except (ijson.JSONError, UnicodeDecodeError) as error:
             raise CiteError(f"{path} is not valid JSON ({reason(error)}).") from error
+
+
+def to_number(text: str) -> float:
+    """Raises ValueError unless it is finite. A decimal comma is taken for a point."""
+    try:
+        number = float(text.replace(",", "."))
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"{text!r} is not a number")
+    return number
+
+
+@contextmanager
+def on_line(path: Path, line: int) -> Iterator[None]:
+    """Give a ValueError, whose message is the cause, its file and line."""
+    try:
+        yield
+    except ValueError as error:
+        raise CiteError(f"{path}, line {line}: {error}.") from error
 
 
 @contextmanager

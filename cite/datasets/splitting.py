@@ -1,16 +1,87 @@
-"""Seeded splits, for data whose files give none."""
+"""The split that a path names, and seeded splits for data whose files give none."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
 
+from pydantic import Field
+
+from cite.datasets.base import Dataset, Sample
 from cite.errors import CiteError
 from cite.storage import digest
+from cite.words import split_words
 
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+# What may stand beside the split in a folder's name, as in obj_train_data or train2017.
+FILLER_WORDS = {"", "obj", "data", "set", "images", "labels", "annotations"}
+COPY_MARK = ".rf."  # Roboflow's augmented copies of a photo differ only after it
+
+
+class Placed(NamedTuple):
+    split: str  # empty if the files do not say
+    sample: Sample
+    group: str  # photos of one group stay in one split
+    is_background: bool = False
+
+
+class SelfSplitting(Dataset):
+    """A format whose files may leave out the val split, or all splits."""
+
+    val_fraction: float = Field(default=0.1, gt=0, lt=1)
+    test_fraction: float = Field(default=0.1, ge=0, lt=1)  # only where the files give no split
+
+    def with_splits(self, photos: Sequence[Placed]) -> Iterator[tuple[str, Sample]]:
+        given = {photo.split for photo in photos} - {""}
+        shares = {} if "val" in given else {"val": self.val_fraction}
+        if not given and self.test_fraction:
+            shares = {"test": self.test_fraction} | shares
+        drawn = _draw([p for p in photos if p.split in ("", "train")], shares, self.seed)
+        for split, sample, group, _ in photos:
+            if split in ("", "train"):
+                split = drawn.get(group, "train")
+                self.note("train photos set aside as val", bool(given) and split == "val")
+            yield split, sample
+
+
+def placed(split: str, sample: Sample) -> Placed:
+    return Placed(split, sample, original_of(sample.id), not sample.phrases)
+
+
+def original_of(name: str) -> str:
+    """One name for all augmented copies of a photo."""
+    original, mark, _ = PurePosixPath(name).name.partition(COPY_MARK)
+    return original if mark else name
+
+
+def splits_named_in(path: str) -> set[str]:
+    return {SPLIT_WORDS[word] for word in _words(path) if word in SPLIT_WORDS}
+
+
+def split_of_folder(folder: str) -> str:
+    """The split that a relative folder is named for, if any. `test_tubes` is not."""
+    for part in PurePosixPath(folder).parts:
+        words = _words(part) - FILLER_WORDS
+        if len(words) == 1 and (split := SPLIT_WORDS.get(words.pop())):
+            return split
+    return ""
+
+
+def _words(path: str) -> set[str]:
+    return {word.rstrip("0123456789") for word in split_words(path)}
+
+
+def _draw(photos: list[Placed], shares: dict[str, float], seed: int) -> dict[str, str]:
+    """Each split gets a photo with objects. With too few of those, test goes first, then val."""
+    with_objects = {photo.group for photo in photos if not photo.is_background}
+    shares = dict(list(shares.items())[max(0, len(shares) + 1 - len(with_objects)) :])
+    if not shares:
+        return {}
+    return hold_out((p.group for p in photos), shares, seed) | hold_out(with_objects, shares, seed)
 
 
 def hold_out(groups: Iterable[str], shares: Mapping[str, float], seed: int) -> dict[str, str]:

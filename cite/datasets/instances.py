@@ -1,0 +1,46 @@
+"""The sample of a photo whose labels list all its objects."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from cite.boxes import Box, Size
+from cite.datasets.base import Dataset, Phrase, Sample
+from cite.errors import PhotoError
+from cite.images import photo_size
+
+
+class Instance(NamedTuple):
+    name: str  # of its class
+    box: Box
+    ignored: bool = False  # it counts neither way
+
+
+def sample_of(
+    dataset: Dataset, file: str, size: Size | None, instances: Iterable[Instance]
+) -> Sample:
+    listed = list(instances)
+    distinct = dict.fromkeys(listed)
+    dataset.note("repeated boxes, counted once", len(listed) - len(distinct))
+    boxes, ignored = defaultdict(list), []
+    for instance in distinct:
+        if instance.ignored:
+            ignored.append((instance.name, instance.box))
+        else:
+            boxes[instance.name].append(instance.box)
+    phrases = [Phrase(name, found, merged=False) for name, found in boxes.items()]
+    return Sample(without_suffix(file), file, size, phrases, True, ignored)
+
+
+def without_suffix(file: str) -> str:
+    stem, dot, suffix = file.rpartition(".")
+    return stem if stem and dot and "/" not in suffix else file
+
+
+def size_if_readable(photo: Path) -> Size | None:
+    """A missing or broken photo is reported later, where the user can choose to skip it."""
+    try:
+        return photo_size(photo)
+    except PhotoError:
+        return None

@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - base_voc@dataset
+  - override /recipe: detector
