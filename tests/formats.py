@@ -7,6 +7,7 @@ import shutil
 from collections import Counter
 
 import numpy as np
+from PIL import ExifTags, Image
 from scipy.io import savemat
 
 from cite.datasets import DATASETS
@@ -36,6 +37,14 @@ def contents(dataset, samples):
 def dump(path, value):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(value))
+
+
+def photo(path, size=(100, 80), colour="white", orientation=1):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.new("RGB", size, colour).save(path, exif=exif)
+    return path
 
 
 def copy_photos(source, samples, folder):

@@ -96,7 +96,21 @@ def test_each_format_yields_the_same_samples_and_trains(
     assert contents(*read(name, tmp_path)) == contents(*source)
 
 
-@pytest.mark.parametrize("name", ["flickr30k", "referit", "visual_genome", "coco", "table", "hdf5"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "flickr30k",
+        "referit",
+        "visual_genome",
+        "coco",
+        "table",
+        "hdf5",
+        "yolo",
+        "voc",
+        "odvg",
+        "transvg",
+    ],
+)
 def test_a_wrong_root_names_the_layout(tmp_path, name):
     with pytest.raises(CiteError, match=r"has no .* Set dataset\.root to a folder with"):
         read(name, tmp_path)

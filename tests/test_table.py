@@ -82,7 +82,7 @@ def test_whatever_a_csv_writer_wrote_comes_back(tmp_path_factory, phrase, box, d
     [
         ("a.jpg,cat,1,2,30,,test", "line 2: a box needs four numbers"),
         ("\na.jpg,cat,1,2,thirty,40,test", "line 3: 'thirty' is not a number"),
-        ("a.jpg,cat,50,2,30,40,test", "line 2: read as xyxy.*no area"),
+        ("a.jpg,cat,50,2,30,40,test", "line 2: read as xyxy.*ends before it starts"),
         ('a.jpg,cat,1,2,"1,234",40,test', "could mean 1234 or a fraction"),
         ("a.jpg,a cat, black,1,2,30,40,test", "line 2: 8 cells under 7 headings"),
         ('a.jpg,"a cat,1,2,30,40,test\nb.jpg,dog,1,2,30,40,test', "line 2: a quotation mark"),
@@ -168,3 +168,59 @@ def test_absent_phrases_are_right_when_scored_under_the_threshold(
     present = [row["presence"] for row in predictions(folder) if row["target"]]
     assert median(row["presence"] for row in absent) < median(present)
     assert metrics["accuracy"] == sum(row["correct"] for row in predictions(folder)) / 50
+
+
+def samples_of(folder, text, name="boxes.csv", **settings):
+    (folder / name).write_text(text)
+    return [sample for _, sample in read("table", folder / name, **settings)[1]]
+
+
+@pytest.mark.parametrize(
+    ("column", "more", "settings", "exhaustive"),
+    [
+        ("class", "", {}, True),
+        ("label", "", {}, True),
+        ("phrase", "", {}, False),
+        ("label", "a.jpg,dog,,,,", {}, False),
+        ("label", "", {"exhaustive": False}, False),
+        ("phrase", "a.jpg,dog,,,,", {"exhaustive": True}, True),
+        ("Art", "", {"columns": {"class": "art"}}, True),
+        ("Art", "", {"columns": {"phrase": "art"}}, False),
+    ],
+)
+def test_only_tables_of_classes_list_every_object(tmp_path, column, more, settings, exhaustive):
+    text = f"image,{column},x0,y0,x1,y1\na.jpg,cat,1,2,30,40\n{more}"
+    (sample,) = samples_of(tmp_path, text, **settings)
+    assert sample.exhaustive == exhaustive
+    assert [p.text for p in sample.phrases] == ["cat", "dog"][: 2 if more and not exhaustive else 1]
+
+
+def test_a_note_is_not_the_phrase_and_a_list_is_several(tmp_path):
+    text = "image,label,description,x0,y0,x1,y1\na.jpg,cat,check this,1,2,30,40"
+    assert [p.text for p in samples_of(tmp_path, text)[0].phrases] == ["cat"]
+    row = {"image": "a.jpg", "phrase": ["a dog", "the puppy"], "box_xyxy": [1, 2, 30, 40]}
+    as_csv = HEADER + f'a.jpg,"{row["phrase"]}",1,2,30,40,train'
+    wanted = [("train", "a.jpg", [(text, [(1, 2, 30, 40)]) for text in row["phrase"]])]
+    assert parse(tmp_path, json.dumps(row), "boxes.jsonl") == parse(tmp_path, as_csv) == wanted
+
+
+@pytest.mark.parametrize(
+    ("stated", "size"), [("40,30", (40, 30)), ("80,60", None), ("20,10", None), ("0,0", None)]
+)
+def test_boxes_refer_to_a_stated_size_that_is_not_the_photos_or_their_own(tmp_path, stated, size):
+    Image.new("RGB", (80, 60)).save(tmp_path / "a.png")
+    text = f"image,phrase,width,height,x0,y0,x1,y1\na.png,cat,{stated},5,5,25,15"
+    assert samples_of(tmp_path, text)[0].size == size
+
+
+def test_one_name_in_several_folders_is_several_photos(tmp_path):
+    rows = "".join(f"{folder}/photo.jpg,cat,0,0,5,5\n" for folder in "abc")
+    found = parse(tmp_path, "image,phrase,x0,y0,x1,y1\n" + rows)
+    assert {split for split, _, _ in found} == {"train", "val", "test"}
+
+
+def test_a_file_that_is_no_table_of_labels_says_why(tmp_path):
+    with pytest.raises(CiteError, match=r"no phrase column among \[image, Art, x0\].*columns="):
+        parse(tmp_path, "My labels\nimage;Art;x0\na.jpg;cat;1")
+    with pytest.raises(CiteError, match="is a workbook"):
+        parse(tmp_path, "PK", "boxes.xlsx")

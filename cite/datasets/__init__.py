@@ -5,9 +5,11 @@ from cite.datasets import (
     flickr30k,
     hdf5,
     mixture,
+    odvg,
     referit,
     shapes,
     table,
+    transvg,
     visual_genome,
     voc,
     yolo,
@@ -16,4 +18,4 @@ from cite.datasets.base import DATASETS, SPLITS, Dataset, Phrase, Sample, recogn
 
 __all__ = ["DATASETS", "SPLITS", "Dataset", "Phrase", "Sample", "recognise"]
 __all__ += ["coco", "flickr30k", "hdf5", "mixture", "referit", "shapes", "table", "visual_genome"]
-__all__ += ["voc", "yolo"]
+__all__ += ["odvg", "transvg", "voc", "yolo"]

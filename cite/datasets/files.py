@@ -10,6 +10,7 @@ from typing import Any
 
 import ijson
 
+from cite.boxes import Box
 from cite.errors import CiteError, reason
 
 
@@ -99,6 +100,14 @@ def to_number(text: str) -> float:
     if not math.isfinite(number):
         raise ValueError(f"{text!r} is not a number")
     return number
+
+
+def to_box(corners: Iterable[Any]) -> Box:
+    """Raises ValueError unless they are x0, y0, x1, y1."""
+    x0, y0, x1, y1 = map(float, corners)
+    if not (math.isfinite(x0 + y0 + x1 + y1) and x0 <= x1 and y0 <= y1):
+        raise ValueError(f"{[x0, y0, x1, y1]} are not the corners x0, y0, x1, y1 of a box")
+    return x0, y0, x1, y1
 
 
 @contextmanager

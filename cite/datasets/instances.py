@@ -1,12 +1,13 @@
 """The sample of a photo whose labels list all its objects."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cite.boxes import Box, Size
 from cite.datasets.base import Dataset, Phrase, Sample
+from cite.datasets.files import to_number
 from cite.errors import PhotoError
 from cite.images import photo_size
 
@@ -36,6 +37,12 @@ def sample_of(
 def without_suffix(file: str) -> str:
     stem, dot, suffix = file.rpartition(".")
     return stem if stem and dot and "/" not in suffix else file
+
+
+def stated_size(record: Mapping[str, Any]) -> Size | None:
+    """Some tools write 0, or nothing, for a size that they did not look up."""
+    width, height = (int(to_number(str(record.get(side) or 0))) for side in ("width", "height"))
+    return (width, height) if min(width, height) > 0 else None
 
 
 def size_if_readable(photo: Path) -> Size | None:

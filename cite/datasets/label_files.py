@@ -85,7 +85,8 @@ def _mirrored_path(name: str) -> tuple[str, ...]:
 def _matches(
     labels: list[str], photos: list[str], key: Callable[[str], Hashable]
 ) -> dict[str, list[str]]:
-    labels_by_key, photos_by_key = defaultdict(list), defaultdict(list)
+    labels_by_key: dict[Hashable, list[str]] = defaultdict(list)
+    photos_by_key: dict[Hashable, list[str]] = defaultdict(list)
     for names, by_key in ((labels, labels_by_key), (photos, photos_by_key)):
         for name in names:
             by_key[key(name)].append(name)

@@ -1,19 +1,18 @@
 """ReferIt Game in its three layouts. The RefCLEF one is also that of RefCOCO, + and g."""
 
-import io
-import pickle
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from cite.boxes import Box, Size, from_inclusive, from_xywh
 from cite.datasets.base import DATASETS, SPLITS, Dataset, Phrase, Published, Sample
 from cite.datasets.files import expecting, numbered_lines, read_json, read_photo_list
+from cite.datasets.pickles import load_plain_pickle
 from cite.errors import CiteError, reason
 
 MARKS = {"metadata": "referit_bbox.json", "refs": "instances.json", "raw": "RealGames.txt"}
@@ -198,19 +197,3 @@ def _read_mask(path: Path) -> tuple[Box, Size]:
     except (OSError, MatReadError, zlib.error) as error:
         raise CiteError(f"Cannot read the mask {path}: {reason(error)}.") from error
     return from_inclusive(corners, origin=0), (mask.shape[1], mask.shape[0])
-
-
-class PlainUnpickler(pickle.Unpickler):
-    """Builds lists, dicts, strings and numbers. Anything else would need `find_class`."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only plain data is loaded")
-
-
-def load_plain_pickle(path: Path) -> Any:
-    try:
-        return PlainUnpickler(
-            io.BytesIO(path.read_bytes()), encoding="utf-8", errors="replace"
-        ).load()
-    except (pickle.UnpicklingError, EOFError, ValueError, OSError) as error:
-        raise CiteError(f"{path} is not a refs file: {reason(error)}.") from error

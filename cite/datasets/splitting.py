@@ -1,14 +1,14 @@
 """The split that a path names, and seeded splits for data whose files give none."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from pydantic import Field
 
-from cite.datasets.base import Dataset, Sample
-from cite.errors import CiteError
+from cite.datasets.base import SPLITS, Dataset, Sample
+from cite.errors import CiteError, first_few
 from cite.storage import digest
 from cite.words import split_words
 
@@ -60,6 +60,30 @@ def original_of(name: str) -> str:
 
 def splits_named_in(path: str) -> set[str]:
     return {SPLIT_WORDS[word] for word in _words(path) if word in SPLIT_WORDS}
+
+
+def by_split(root: Path, paths: Iterable[Path]) -> dict[str, list[Path]]:
+    """The files whose paths under the root name one split."""
+    found = defaultdict(list)
+    for path in paths:
+        if len(splits := splits_named_in(str(path.relative_to(root)))) == 1:
+            found[splits.pop()].append(path)
+    return dict(found)
+
+
+def one_a_split(root: Path, paths: Sequence[Path], kind: str) -> dict[str, Path]:
+    """The file of each split or, under "", the only file. `kind` names them in a refusal."""
+    found = by_split(root, paths)
+    is_whole = "train" in found or sum(map(len, found.values())) == len(paths)
+    if is_whole and all(len(files) == 1 for files in found.values()):
+        return {split: found[split][0] for split in SPLITS if split in found}
+    if len(paths) > 1:
+        names = [path.relative_to(root).as_posix() for path in paths]
+        raise CiteError(
+            f"{root} has several {kind}: {first_few(names)}. Choose with dataset.file=NAME, "
+            "or have one for each of train, val and test."
+        )
+    return {"": paths[0]}
 
 
 def split_of_folder(folder: str) -> str:

@@ -1,216 +1,231 @@
-"""The user's own table of photo, phrase and box."""
+"""The user's own tables of photo, phrase and box, and those that labelling tools export."""
 
 import posixpath
-import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import ClassVar, Literal
 
-from pydantic import Field
-
-from cite.boxes import Box
-from cite.datasets.base import DATASETS, Dataset, Phrase, Sample
-from cite.datasets.splitting import SPLIT_WORDS, hold_out
-from cite.datasets.table_boxes import BoxColumns, BoxFormat, find_box_columns
+from cite.boxes import Box, Size
+from cite.datasets.base import DATASETS, Phrase, Sample
+from cite.datasets.files import on_line, read_names
+from cite.datasets.instances import size_if_readable
+from cite.datasets.label_files import subfolders
+from cite.datasets.odvg import starts_as_odvg
+from cite.datasets.splitting import (
+    SPLIT_WORDS,
+    Placed,
+    SelfSplitting,
+    one_a_split,
+    original_of,
+    split_of_folder,
+)
+from cite.datasets.table_boxes import BoxFormat
+from cite.datasets.table_columns import Columns, Role, find_columns, lacking, states_sizes
+from cite.datasets.table_files import starts_as_labels, tables_in
 from cite.datasets.table_paths import PhotoFinder
-from cite.datasets.table_rows import JSON_SUFFIXES, Row, column_key, read_rows
-from cite.errors import CiteError, first_few
-from cite.images import photo_size
+from cite.datasets.table_rows import JSON_SUFFIXES, Row, read_rows
+from cite.datasets.table_tools import plain_rows
+from cite.datasets.units import check_units, in_pixels
+from cite.datasets.yolo_files import YAML_SUFFIXES
+from cite.errors import CiteError
 from cite.words import normalise
 
-SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES)
-LAYOUT = "one .csv or .jsonl file and the photos"
-HEADER_BYTES = 1 << 13
-# The first name that a table has is the one used.
-NAMES = {
-    "image": (
-        "imagepath",
-        "photopath",
-        "filepath",
-        "path",
-        "image",
-        "photo",
-        "filename",
-        "file",
-        "imagename",
-        "imagefile",
-        "img",
-    ),
-    "phrase": ("phrase", "text", "query", "expression", "description", "label"),
-    "split": ("split", "subset"),
-    "category": ("category",),
-    "caption": ("caption", "sentence"),
-    "group": ("group",),
-}
+LAYOUT = "a .csv or .jsonl file and the photos"
+CLASS_LIST = "classes.txt"
 
 
 @dataclass
 class Mention:
     text: str
     line: int
-    boxes: list[Box] = field(default_factory=list)
+    boxes: dict[Box, int] = field(default_factory=dict)  # each with its line
     categories: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Photo:
+    table: Path
     line: int
     split: str = ""
     group: str = ""
+    size: Size | None = None  # as the table states it
+    lists_classes: bool = True  # and not phrases
     mentions: dict[tuple[str, str], Mention] = field(default_factory=dict)  # by phrase and caption
+
+    def place(self, line: int | None = None) -> str:
+        return f"{self.table}, line {line or self.line}"
 
 
 @DATASETS.register("table")
-class Table(Dataset):
-    file: Path | None = None  # by default the root itself, or the one table in it
+class Table(SelfSplitting):
+    file: Path | None = None  # by default the root itself, its one table, or one for each split
     encoding: str = "utf-8-sig"
+    columns: dict[Role, str] | None = None  # where the table has other names for them
     box_format: BoxFormat | None = None  # if the column names do not say
     units: Literal["pixels", "fractions"] = "pixels"  # fractions of the photo's sides
     merge: bool = False  # one box around a phrase's boxes, instead of each being an answer
-    val_fraction: float = Field(default=0.1, gt=0, lt=1)  # where there is no split column
-    test_fraction: float = Field(default=0.1, ge=0, lt=1)
+    exhaustive: bool | None = None  # whether it lists every object; by default, if it has classes
 
     photo_folders: ClassVar[tuple[str, ...]] = ("", "images", "photos")
 
     @classmethod
     def recognises(cls, root: Path) -> bool:
         """Other formats come with tables too, such as of captions, so the header must fit."""
-        return root.is_file() or any(map(_starts_as_labels, _tables_in(root)))
+        if root.is_file():
+            return root.suffix not in YAML_SUFFIXES and not starts_as_odvg(root)
+        return any(map(starts_as_labels, tables_in(root)))
 
     @cached_property
-    def path(self) -> Path:
-        if self.file:
-            return self.root / self.file
-        if self.root.is_file():
-            return self.root
-        found = _tables_in(self.root)
-        if len(found) > 1:
-            raise CiteError(
-                f"{self.root} has several tables: {first_few([p.name for p in found])}. "
-                "Choose with dataset.file=NAME."
-            )
+    def tables(self) -> dict[str, Path]:
+        """By split, or under "" if the table's place names none."""
+        if self.file or self.root.is_file():
+            return {"": self.root / (self.file or "")}
+        found = tables_in(self.root)
         if not found:
             raise self.wrong_root("has no table", LAYOUT)
-        return found[0]
+        if len(found) == 1 and found[0].parent == self.root:
+            return {"": found[0]}
+        return one_a_split(self.root, found, "tables")
 
     @cached_property
     def finder(self) -> PhotoFinder:
-        bases = [self.images] if self.images else dict.fromkeys([self.path.parent, self.root])
+        beside = [self.tables[""].parent] if "" in self.tables else []
+        bases = [self.images] if self.images else dict.fromkeys([*beside, self.root])
         return PhotoFinder([base / folder for base in bases for folder in self.photo_folders])
 
     def photo_path(self, sample: Sample) -> Path:
         return self.finder.find(sample.file)
 
+    def class_names(self) -> list[str]:
+        path = self.root / CLASS_LIST
+        return read_names(path) if path.is_file() else []
+
     def sources(self) -> list[Path]:
-        if self.units == "pixels":
-            return [self.path]
-        photos = map(self.finder.find, self._photos())
-        return [self.path, *filter(Path.exists, photos)]  # their sizes go into the boxes
+        tables = list(self.tables.values())
+        if self.units == "pixels" and "" in self.tables:
+            first = islice(self._rows(tables[0]), 1)
+            if not any(states_sizes(row.cells) for row in first):
+                return tables
+        # Their sizes go into the boxes, and a split's table looks for them in its own folder.
+        return [*tables, *filter(Path.exists, map(self.finder.find, self._photos()))]
 
     def read(self) -> Iterator[tuple[str, Sample]]:
         photos = self._photos()
-        corners = [
-            value
-            for photo in photos.values()
-            for m in photo.mentions.values()
-            for box in m.boxes
-            for value in box
-        ]
-        if corners and (max(corners) < 2) != (self.units == "fractions"):
-            other = "fractions" if self.units == "pixels" else "pixels"
-            raise CiteError(
-                f"{self.path}: the largest coordinate is {max(corners):g}, "
-                f"so the boxes seem to be in {other}. If so, set dataset.units={other}."
-            )
+        mentions = [(photo, m) for photo in photos.values() for m in photo.mentions.values()]
+        boxes = ((p.place(line), box) for p, m in mentions for box, line in m.boxes.items())
+        check_units(boxes, self.units)
         self._refuse_ambiguous_paths(photos)
-        splits = self._splits(photos)
-        for name, photo in photos.items():
-            path = self.finder.find(name)
-            width, height = (
-                photo_size(path) if self.units == "fractions" and path.is_file() else (1, 1)
+        unsplit = [photo for photo in photos.values() if not photo.split]
+        if 0 < len(unsplit) < len(photos):
+            raise CiteError(f"{unsplit[0].place()}: this row has no split, but others do.")
+        exhaustive = self.exhaustive
+        if exhaustive is None:  # a table that has to say what is absent does not list everything
+            exhaustive = (
+                not self.merge
+                and all(photo.lists_classes for photo in photos.values())
+                and all(mention.boxes for _, mention in mentions)
             )
-            phrases = [
-                Phrase(
-                    m.text,
-                    [(a * width, b * height, c * width, d * height) for a, b, c, d in m.boxes],
-                    m.categories,
-                    caption,
-                    self.merge,
+        groups = _groups(photos)
+        return self.with_splits(
+            [
+                Placed(
+                    photo.split,
+                    self._sample(name, photo, exhaustive),
+                    groups[name],
+                    not photo.mentions,
                 )
-                for (_, caption), m in photo.mentions.items()
+                for name, photo in photos.items()
             ]
-            yield splits[name], Sample(name, name, None, phrases)
+        )
+
+    def _sample(self, name: str, photo: Photo, exhaustive: bool) -> Sample:
+        phrases = [
+            Phrase(m.text, list(m.boxes), m.categories, caption, self.merge)
+            for (_, caption), m in photo.mentions.items()
+            if m.boxes or not exhaustive
+        ]
+        sample = Sample(name, name, None, phrases, exhaustive)
+        if self.units == "fractions":
+            return in_pixels(sample, size_if_readable(self.finder.find(name)))
+        if photo.size and size_if_readable(self.finder.find(name)) not in (None, photo.size):
+            return sample._replace(size=photo.size)
+        return sample
+
+    def _rows(self, table: Path) -> Iterator[Row]:
+        rows = read_rows(table, self.encoding, lambda keys: lacking(keys, self._renamed))
+        return plain_rows(table, rows)
+
+    @property
+    def _renamed(self) -> dict[str, str]:
+        return {str(role): name for role, name in (self.columns or {}).items()}
 
     def _photos(self) -> dict[str, Photo]:
         photos: dict[str, Photo] = {}
-        layouts: dict[tuple[str, ...], tuple[dict[str, str], BoxColumns | None]] = {}
-        for row in read_rows(self.path, self.encoding, _has_photo_and_phrase):
-            try:
-                if (keys := tuple(row.cells)) not in layouts:
-                    layouts[keys] = self._layout(keys)
-                self._add(photos, row, *layouts[keys])
-            except ValueError as error:
-                raise CiteError(f"{self.path}, line {row.line}: {error}.") from error
+        for split, table in self.tables.items():
+            layouts: dict[tuple[str, ...], Columns] = {}
+            is_json, folders = table.suffix.lower() in JSON_SUFFIXES, self._own_folders(split)
+            for row in self._rows(table):
+                with on_line(table, row.line):
+                    if (keys := tuple(row.cells)) not in layouts:
+                        layouts[keys] = find_columns(keys, self._renamed, self.box_format, is_json)
+                    cells = layouts[keys].texts(row)
+                    name = self._name(cells["image"], folders)
+                    first = Photo(table, row.line, _split(cells, split), normalise(cells["group"]))
+                    photo = photos.setdefault(name, first)
+                    _require_agreement(name, photo, first)
+                    self._add(name, photo, row, layouts[keys], cells)
         if not photos:
-            raise CiteError(f"{self.path} has no rows.")
+            raise CiteError(f"{next(iter(self.tables.values()))} has no rows.")
         return photos
 
-    def _layout(self, keys: tuple[str, ...]) -> tuple[dict[str, str], BoxColumns | None]:
-        if not _has_photo_and_phrase(keys):
-            raise ValueError("a row needs an image and a phrase")
-        columns = {
-            role: key for role, names in NAMES.items() for key in reversed(names) if key in keys
-        }
-        # In JSON Lines an absent phrase may leave the box's keys out.
-        bare = self.path.suffix.lower() in JSON_SUFFIXES and set(keys) <= set(columns.values())
-        return columns, None if bare else find_box_columns(keys, self.box_format)
+    def _own_folders(self, split: str) -> list[str]:
+        """Where the photos of a split's table lie apart, as in `train/` or `images/train/`."""
+        if not split:
+            return []
+        base = self.images or self.root
+        above = [base / folder for folder in self.photo_folders]
+        named = [
+            f for place in above for f in subfolders(place) if split_of_folder(f.name) == split
+        ]
+        inner = (folder / name for folder in named for name in self.photo_folders)
+        return [folder.relative_to(base).as_posix() for folder in inner if folder.is_dir()]
 
-    def _add(
-        self,
-        photos: dict[str, Photo],
-        row: Row,
-        columns: dict[str, str],
-        box_columns: BoxColumns | None,
-    ) -> None:
-        values = {role: row.cells[key] for role, key in columns.items()}
-        cells = defaultdict(
-            str, {role: str(value).strip() for role, value in values.items() if value is not None}
-        )
-        for role in ("image", "phrase"):
-            if not normalise(cells[role]):
-                raise ValueError(f"the {role} is empty")
-        if "split" in columns and cells["split"].casefold() not in SPLIT_WORDS:
-            raise ValueError(f"the split must be train, val or test, not {cells['split']!r}")
-        name = posixpath.normpath(unicodedata.normalize("NFC", cells["image"]).replace("\\", "/"))
+    def _name(self, written: str, own_folders: list[str]) -> str:
+        if not normalise(written):
+            raise ValueError("the image is empty")
+        name = posixpath.normpath(unicodedata.normalize("NFC", written).replace("\\", "/"))
         if name == ".":
             raise ValueError("the image is not a file's name")
-        split, group = SPLIT_WORDS.get(cells["split"].casefold(), ""), normalise(cells["group"])
-        photo = photos.setdefault(name, Photo(row.line, split, group))
-        for role, first, here in (("split", photo.split, split), ("group", photo.group, group)):
-            if first != here:
-                raise ValueError(
-                    f"{name} has the {role} {here!r} here, but {first!r} on line {photo.line}"
-                )
+        own = (f"{folder}/{name}" for folder in own_folders)
+        return next((path for path in own if self.finder.find(path).is_file()), name)
 
-        box = box_columns and box_columns.read(row.cells, row.semicolons)
-        text = " ".join(cells["phrase"].split())
-        mention = photo.mentions.setdefault(
-            (normalise(text), " ".join(cells["caption"].split())), Mention(text, row.line)
-        )
-        if mention.line != row.line and bool(box) != bool(mention.boxes):
-            raise ValueError(
-                f"this row and line {mention.line} disagree on whether {text!r} is in {name}"
+    def _add(
+        self, name: str, photo: Photo, row: Row, columns: Columns, cells: dict[str, str]
+    ) -> None:
+        box, texts = columns.box(row), columns.phrases(row)
+        if not texts and (box or not (columns.has_classes or self.exhaustive)):
+            raise ValueError(f"the {'class' if columns.has_classes else 'phrase'} is empty")
+        photo.size = photo.size or columns.photo_size(row, box)
+        photo.lists_classes &= columns.has_classes and not cells["caption"]
+        for text in texts:
+            mention = photo.mentions.setdefault(
+                (normalise(text), " ".join(cells["caption"].split())), Mention(text, 0)
             )
-        if box in mention.boxes or (not box and mention.line != row.line):
-            self.note("repeated rows, counted once")
-        elif box:
-            mention.boxes.append(box)
-        if (category := normalise(cells["category"])) and category not in mention.categories:
-            mention.categories.append(category)
+            is_first, mention.line = not mention.line, mention.line or row.line
+            if not is_first and bool(box) != bool(mention.boxes):
+                raise ValueError(
+                    f"this row and line {mention.line} disagree on whether {text!r} is in {name}"
+                )
+            if box in mention.boxes or not (box or is_first):
+                self.note("repeated rows, counted once")
+            elif box:
+                mention.boxes[box] = row.line
+            if (category := normalise(cells["category"])) and category not in mention.categories:
+                mention.categories.append(category)
 
     def _refuse_ambiguous_paths(self, photos: dict[str, Photo]) -> None:
         names: dict[Path, str] = {}
@@ -218,52 +233,37 @@ class Table(Dataset):
             first = names.setdefault(self.finder.find(name), name)
             if first != name:
                 raise CiteError(
-                    f"{self.path}, line {photo.line}: {name} and {first} lead to the same file. "
+                    f"{photo.place()}: {name} and {first} lead to the same file. "
                     "Write each photo's name one way."
                 )
 
-    def _splits(self, photos: dict[str, Photo]) -> dict[str, str]:
-        given = {name: photo.split for name, photo in photos.items() if photo.split}
-        if given and len(given) < len(photos):
-            line = next(photo.line for photo in photos.values() if not photo.split)
-            raise CiteError(f"{self.path}, line {line}: this row has no split, but others do.")
-        if "val" in given.values() or (given and "train" not in given.values()):
-            return given
-        shares = (
-            {"val": self.val_fraction}
-            if given
-            else {"test": self.test_fraction, "val": self.val_fraction}
-        )
-        # By the file's own name, so that moving the folder does not reshuffle the splits.
-        groups = {
-            name: photo.group or normalise(PurePosixPath(name).name)
-            for name, photo in photos.items()
-            if photo.split != "test"
-        }
-        drawn = hold_out(groups.values(), shares, self.seed)
-        splits = {name: drawn[group] for name, group in groups.items()}
-        if given:
-            self.note(
-                "train photos set aside as val, which no row has",
-                list(splits.values()).count("val"),
+
+def _split(cells: dict[str, str], of_table: str) -> str:
+    if "split" not in cells:
+        return of_table
+    if cells["split"].casefold() not in SPLIT_WORDS:
+        raise ValueError(f"the split must be train, val or test, not {cells['split']!r}")
+    return SPLIT_WORDS[cells["split"].casefold()]
+
+
+def _require_agreement(name: str, first: Photo, here: Photo) -> None:
+    for role in ("split", "group"):
+        if getattr(first, role) != getattr(here, role):
+            table = "" if first.table == here.table else f" of {first.table}"
+            raise ValueError(
+                f"{name} has the {role} {getattr(here, role)!r} here, "
+                f"but {getattr(first, role)!r} on line {first.line}{table}"
             )
-        return given | splits
 
 
-def _has_photo_and_phrase(keys: Collection[str]) -> bool:
-    return all(any(name in keys for name in NAMES[role]) for role in ("image", "phrase"))
+def _groups(photos: dict[str, Photo]) -> dict[str, str]:
+    """By the file's own name, so that moving the folder does not reshuffle the splits.
 
-
-def _tables_in(folder: Path) -> list[Path]:
-    return sorted(
-        path
-        for path in folder.glob("*")
-        if path.suffix.lower() in SUFFIXES and not path.name.startswith((".", "~$"))
-    )
-
-
-def _starts_as_labels(path: Path) -> bool:
-    """In any encoding, so that reading can go on to say what is wrong with the file."""
-    with path.open("rb") as file:
-        start = file.read(HEADER_BYTES).replace(b"\0", b"").decode("ascii", "ignore")
-    return _has_photo_and_phrase([column_key(cell) for cell in re.split(r"[,;|:\t\r\n]", start)])
+    A later photo of that name, in another folder, goes by its whole path.
+    """
+    groups, taken = {}, set()
+    for name, photo in photos.items():
+        own = normalise(PurePosixPath(name).name)
+        groups[name] = photo.group or original_of(normalise(name) if own in taken else own)
+        taken.add(own)
+    return groups

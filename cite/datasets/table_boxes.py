@@ -1,11 +1,11 @@
 """Which box convention a table's column names mean, and a row's box under it."""
 
-import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 from cite.boxes import Box, from_xywh
+from cite.datasets.files import to_number
 
 BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
 
@@ -54,23 +54,16 @@ class BoxColumns(NamedTuple):
             box = a, b, c, d
         else:
             box = from_xywh((a, b, c, d) if self.format == "xywh" else (a - c / 2, b - d / 2, c, d))
-        if box[2] <= box[0] or box[3] <= box[1]:
+        if box[2] < box[0] or box[3] < box[1]:
             raise ValueError(
-                f"read as {self.format}, the box {a:g}, {b:g}, {c:g}, {d:g} has no area"
+                f"read as {self.format}, the box {a:g}, {b:g}, {c:g}, {d:g} ends before it starts"
             )
         return box
 
 
 def find_box_columns(keys: Collection[str], given: BoxFormat | None) -> BoxColumns:
     """Raises ValueError where the names leave the convention open."""
-    found = [
-        BoxColumns(names, box_format)
-        for box_format, choices in COLUMNS.items()
-        for choice in choices
-        for prefix in PREFIXES
-        if set(names := tuple(prefix + name for name in choice)) <= set(keys)
-    ]
-    found += [BoxColumns((p + f,), f) for f in COLUMNS for p in PREFIXES if p + f in keys]
+    found = _candidates(keys)
     if given:
         found = [columns for columns in found if columns.format == given]
         found += [BoxColumns((key,), given) for key in ("box", "bbox") if key in keys and not found]
@@ -93,6 +86,22 @@ def find_box_columns(keys: Collection[str], given: BoxFormat | None) -> BoxColum
     )
 
 
+def has_box_columns(keys: Collection[str]) -> bool:
+    return bool(_candidates(keys)) or "box" in keys or "bbox" in keys
+
+
+def _candidates(keys: Collection[str]) -> list[BoxColumns]:
+    found = [
+        BoxColumns(names, box_format)
+        for box_format, choices in COLUMNS.items()
+        for choice in choices
+        for prefix in PREFIXES
+        if set(names := tuple(prefix + name for name in choice)) <= set(keys)
+    ]
+    found += [BoxColumns((p + f,), f) for f in COLUMNS for p in PREFIXES if p + f in keys]
+    return found
+
+
 def _is_nothing(value: Any) -> bool:
     return value is None or str(value).strip().casefold() in NOTHING
 
@@ -110,10 +119,4 @@ def _number(value: Any, semicolons: bool) -> float:
     if AMBIGUOUS[semicolons].fullmatch(text):
         whole = re.sub("[.,]", "", text)
         raise ValueError(f"{text} could mean {whole} or a fraction. Write {whole} or {text}0")
-    try:
-        number = float(text.replace(",", "."))
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
-        raise ValueError(f"{text!r} is not a number")
-    return number
+    return to_number(text)

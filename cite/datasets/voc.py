@@ -103,7 +103,7 @@ class Voc(SelfSplitting):
             entries = list(self._listed(files, labelled))
         else:
             entries = [
-                Entry(split_of_folder(posixpath.dirname(label)), photo, annotation)
+                Entry(_split_of(label, photo), photo, annotation)
                 for label, (photo, annotation) in labelled.items()
                 if photo
             ]
@@ -162,11 +162,14 @@ class Voc(SelfSplitting):
     def _lists(self, files: Files) -> dict[str, dict[tuple[str, str], str]]:
         """Each split's photos as (folder, name), with the line that lists them."""
         lists: dict[str, dict[tuple[str, str], str]] = defaultdict(dict)
+        labels = set(files.labels)
         for found in files.lists:
             path = self.root / found[0]
             for number, line in numbered_lines(path):
-                name = without_suffix(line) if photos_among([line]) else line
-                member = found["base"], name.replace("\\", "/")
+                base, name = found["base"], line.replace("\\", "/")
+                if photos_among([name]) and f"{base}Annotations/{name}.xml" not in labels:
+                    name = without_suffix(name)
+                member = base, name
                 lists[LIST_NAMES[found["name"].lower()]][member] = f"{path}, line {number}"
         # These two may repeat the others. What they add goes to the split that has no list.
         for general in ("trainval", ""):
@@ -194,6 +197,10 @@ class Voc(SelfSplitting):
             return [e.annotation.size or size for e, size in zip(entries, actual, strict=True)]
         self.note("XML files with a stale size, where the photo's own is used", len(differing))
         return actual
+
+
+def _split_of(label: str, photo: str) -> str:
+    return split_of_folder(posixpath.dirname(label)) or split_of_folder(posixpath.dirname(photo))
 
 
 def _fits(annotation: Annotation, size: Size) -> bool:

@@ -8,7 +8,7 @@ from xml.parsers import expat
 
 from cite.boxes import Box, Size, from_inclusive
 from cite.datasets.files import on_line, read_start, to_number
-from cite.datasets.instances import Instance
+from cite.datasets.instances import Instance, stated_size
 from cite.errors import CiteError, reason
 
 ROOT_TAG = re.compile(r"<annotation[\s>/]")
@@ -63,12 +63,9 @@ def _box(corners: list[float]) -> Box:
 
 def _stated_size(root: Element) -> Size | None:
     try:
-        width, height = (
-            int(to_number(root.findtext(f"size/{s}", ""))) for s in ("width", "height")
-        )
+        return stated_size({side.tag: side.text for side in root.iterfind("size/*")})
     except ValueError:
         return None
-    return (width, height) if min(width, height) > 0 else None
 
 
 def _parse(path: Path) -> tuple[Element, dict[Element, int]]:

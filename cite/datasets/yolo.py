@@ -21,6 +21,7 @@ from cite.datasets.label_files import (
 )
 from cite.datasets.splitting import SPLIT_WORDS, SelfSplitting, placed, split_of_folder
 from cite.datasets.yolo_files import (
+    YAML_SUFFIXES,
     Description,
     read_description,
     read_instances,
@@ -31,7 +32,6 @@ from cite.errors import CiteError, first_few
 from cite.images import SUFFIXES
 
 LAYOUT = "images/, labels/ and a data.yaml or classes.txt"
-YAML_SUFFIXES = (".yaml", ".yml")
 NAME_LISTS = ("classes.txt", "*.names", "_darknet.labels")
 
 
@@ -60,9 +60,11 @@ class Yolo(SelfSplitting):
         if root.is_file():
             return root.suffix in YAML_SUFFIXES
         folders = [root, *subfolders(root)]
-        apart = [p for f in folders for p in first_files(_labels_in(f, root), ".txt", nested=True)]
+        bases = [folder for folder in folders if folder == root or split_of_folder(folder.name)]
+        apart = [p for base in bases for p in first_files(base / "labels", ".txt", nested=True)]
         near = [path for folder in folders for path in first_files(folder, ".txt")]
-        if _descriptions_in(root) or _name_lists_in(root):
+        if naming := [*_descriptions_in(root), *_name_lists_in(root)]:
+            near = [path for path in near if path not in naming]
             return bool(apart) or any(starts_as_labels(p) or _has_photo(p) for p in near)
         return any(map(starts_as_labels, [*apart, *filter(_has_photo, near)]))
 
@@ -171,7 +173,7 @@ class Yolo(SelfSplitting):
         declared, lists, absent = {}, [], []
         bases = [self.root, self.root / description.base]
         for split, places in description.splits.items():
-            paths = []
+            paths: list[Path] = []
             for place in places:
                 is_list = place.lower().endswith(".txt")
                 path = _locate(place, bases if is_list or not self.images else [self.images])
@@ -229,11 +231,6 @@ def _home(photo: str) -> str:
     if "images" in folders and (split_of_folder(folders[0]) or folders[0] == "images"):
         return "images"
     return "/".join(folders)
-
-
-def _labels_in(folder: Path, root: Path) -> Path:
-    """Only the root and a split's folder hold the data set's `labels`."""
-    return (folder if split_of_folder(folder.name) else root) / "labels"
 
 
 def _has_photo(label: Path) -> bool:

@@ -13,6 +13,7 @@ from cite.datasets.instances import Instance
 from cite.datasets.splitting import SPLIT_WORDS
 from cite.errors import CiteError, reason
 
+YAML_SUFFIXES = (".yaml", ".yml")
 NAMES_KEY = re.compile(r"""(^|[{,]\s*)["']?names["']?\s*:""", re.MULTILINE)
 FIRST_ROW = re.compile(r"\s*\d+(\.0*)?([ \t]+-?[01]?[.,]?\d+([eE][-+]?\d+)?){4}")
 OVERSHOOT = 0.5  # of a photo's side; a value further outside 0 to 1 is no fraction

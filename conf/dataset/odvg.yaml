@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - base_odvg@dataset
+  - override /recipe: detector
