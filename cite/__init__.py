@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from cite.errors import CiteError
 
 if TYPE_CHECKING:
+    from cite.grounding.examples import Example
     from cite.grounding.grounder import EncodedPhoto, Grounder, load
     from cite.grounding.results import Hit, Hits
     from cite.matching.matcher import Matcher
@@ -20,10 +21,11 @@ if TYPE_CHECKING:
     from cite.training.api import evaluate, train
     from cite.training.jobs import Run
 
-__all__ = ["CiteError", "EncodedPhoto", "Grounder", "Hit", "Hits", "load"]
+__all__ = ["CiteError", "EncodedPhoto", "Example", "Grounder", "Hit", "Hits", "load"]
 __all__ += ["Matcher", "PhotoIndex", "Run", "evaluate", "train"]
 
 _HOMES = {
+    "grounding.examples": ("Example",),
     "grounding.grounder": ("EncodedPhoto", "Grounder", "load"),
     "grounding.results": ("Hit", "Hits"),
     "matching.matcher": ("Matcher",),

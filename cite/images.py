@@ -73,6 +73,11 @@ def photo_files(folder: str | PathLike[str]) -> Iterator[os.DirEntry[str]]:
                 yield entry
 
 
+def photos_in(folder: Path) -> list[Path]:
+    require_photos_in(folder)
+    return sorted(Path(entry.path) for entry in photo_files(folder))
+
+
 def require_photos_in(folder: Path) -> None:
     """It looks no further than the first."""
     if not folder.is_dir():

@@ -1,6 +1,7 @@
 """The record of a photo that feature sources produce and networks consume."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,21 +23,36 @@ class Regions:
     boxes: Tensor  # (N, 4) float32 pixels
     features: Tensor  # (N, D); D is 0 before a region encoder has run
     size: Size
-    pixels: Tensor | None = None  # the backbone's input, while that is being fine-tuned
+    pixels: Tensor | None = None  # (3, H, W), for a network that looks at the photo itself
+    # (T, 4) in [0, 1]. Each tile's regions follow the whole view's, and are as many.
+    tiles: Tensor | None = None
 
     @property
     def unit_boxes(self) -> Tensor:
         return self.boxes / extent(self.size, self.boxes)
 
     def to(self, device: torch.device) -> Regions:
-        pixels = None if self.pixels is None else self.pixels.to(device)
-        return Regions(self.boxes.to(device), self.features.to(device), self.size, pixels)
+        held = {name: v for name, v in vars(self).items() if isinstance(v, Tensor)}
+        moved: dict[str, Any] = {name: value.to(device) for name, value in held.items()}
+        return replace(self, **moved)
+
+    @property
+    def views(self) -> Tensor:
+        """(1 + T, 4) in [0, 1]: the whole photo, and its tiles."""
+        whole = self.boxes.new_tensor([[0, 0, 1, 1]])
+        return whole if self.tiles is None else torch.cat([whole, self.tiles])
+
+    def untiled(self) -> Regions:
+        if self.tiles is None:
+            return self
+        count = len(self.boxes) // len(self.views)
+        return replace(self, boxes=self.boxes[:count], features=self.features[:count], tiles=None)
 
     def resized(self, size: Size) -> Regions:
         """The same regions on a copy of the photo at another size."""
         if size == self.size:
             return self
-        return Regions(self.unit_boxes * extent(size, self.boxes), self.features, size)
+        return replace(self, boxes=self.unit_boxes * extent(size, self.boxes), size=size)
 
     def joined(self, other: Regions) -> Regions:
         boxes = torch.cat([self.boxes, other.boxes])

@@ -54,7 +54,7 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
-        for written in filter(Path.is_file, [partial, *partial.glob("*")] if durable else []):
+        for written in filter(Path.is_file, [partial, *partial.rglob("*")] if durable else []):
             with written.open("r+b") as file:
                 os.fsync(file.fileno())
         partial.replace(path)

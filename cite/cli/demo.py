@@ -9,7 +9,8 @@ from functools import lru_cache
 from typing import Any
 
 from cite.errors import CiteError, import_extra
-from cite.grounding.grounder import Grounder, check_text, load
+from cite.grounding.grounder import Grounder, load
+from cite.grounding.questions import check_text
 from cite.matching.tagger import Tagger
 
 LOOPBACK = "127.0.0.1"

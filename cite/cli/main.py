@@ -11,6 +11,8 @@ from cite.compiled import preload_detector
 CHECKPOINT = "a model folder or hub id, also of a bare detector (default: the bundled model)"
 DEVICES = "auto, cpu, cuda or cuda:N"
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
+LISTS = {"ground": "phrases", "detect": "phrases", "check": "words", "cache": "keys"}
+LABEL_FORMATS = ("coco", "yolo", "voc", "csv")
 METHODS = "default, global, gclip, gclip-enclosing, gclip-triplets, comclip-softmax, comclip-sum"
 
 
@@ -25,19 +27,20 @@ def build_parser() -> argparse.ArgumentParser:
         subparser.add_argument("--json", action="store_true", help="print JSON alone")
         return subparser
 
-    ground = add("ground", "find phrases in a photo, or in each photo of a folder")
-    ground.add_argument("image", type=Path, metavar="IMAGE", help="a photo or a folder")
-    ground.add_argument("phrases", nargs="+", metavar="PHRASE")
-    ground.add_argument("--checkpoint", metavar="DIR", help=CHECKPOINT)
+    ground = add("ground", "find the box that each phrase means, in a photo or a folder")
+    detect = add("detect", "find and count every instance, in a photo or a folder")
+    for subparser in (ground, detect):
+        _add_photo_options(subparser)
     ground.add_argument("--caption", metavar="TEXT", help="the sentence that the phrases come from")
     ground.add_argument(
         "--top", type=int, default=1, metavar="N", help="boxes for each phrase (default: 1)"
     )
-    ground.add_argument(
-        "--out", type=Path, metavar="PICTURE", help="draw the boxes; for a folder, into a folder"
+    detect.epilog = "Without a phrase, a model that was trained on classes detects those."
+    detect.add_argument(
+        "--threshold", type=float, metavar="T", help="the least score (default: the model's own)"
     )
-    ground.add_argument("--device", default="auto", help=DEVICES)
-    ground.add_argument("--precision", choices=PRECISIONS, help="(default: the model's own)")
+    detect.add_argument("--labels", type=Path, metavar="DIR", help="write a new labelled folder")
+    detect.add_argument("--format", choices=LABEL_FORMATS, help="of --labels (default: coco)")
 
     match = add("match", "score how well a photo and a caption agree")
     match.add_argument("image", type=Path, metavar="IMAGE")
@@ -124,6 +127,27 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_photo_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("image", type=Path, metavar="IMAGE", help="a photo or a folder")
+    parser.add_argument("phrases", nargs="*", metavar="PHRASE")
+    parser.add_argument(
+        "--example",
+        action="append",
+        default=[],
+        metavar="[NAME=]PHOTO[:X0,Y0,X1,Y1]",
+        help="a crop, or a box in another photo, in place of a phrase",
+    )
+    parser.add_argument("--checkpoint", metavar="DIR", help=CHECKPOINT)
+    parser.add_argument(
+        "--out", type=Path, metavar="PICTURE", help="draw the boxes; for a folder, into a folder"
+    )
+    parser.add_argument(
+        "--tiles", type=int, metavar="N", help="the most tiles of a large photo; 0 for none"
+    )
+    parser.add_argument("--device", default="auto", help=DEVICES)
+    parser.add_argument("--precision", choices=PRECISIONS, help="(default: the model's own)")
+
+
 def _add_matcher_options(parser: argparse.ArgumentParser) -> None:
     models = parser.add_argument_group("models, by hub name or folder")
     models.add_argument("--encoder", help="CLIP, OpenCLIP, SigLIP (default), BLIP or BLIP-2")
@@ -142,12 +166,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = build_parser()
     options, rest = parser.parse_known_args(arguments)
     # argparse stops filling a list at the first option, as in `ground a.jpg cat --json dog`.
-    listed = {"ground": "phrases", "check": "words", "cache": "keys"}.get(options.command)
+    listed = LISTS.get(options.command)
     if any(word.startswith("-") or not listed for word in rest):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if listed:
         getattr(options, listed).extend(rest)
     with command():
-        if options.command in ("ground", "match"):
+        if options.command in ("ground", "detect", "match"):
             preload_detector()
         import_module(f"cite.cli.{options.command}").run(options)

@@ -1,5 +1,7 @@
 """A run's metrics, for the screen."""
 
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +58,32 @@ def describe(metrics: dict[str, Any], folder: Path) -> str:
         )
     if "accuracy_with_caption" in metrics:
         lines.append(f"With the caption: {metrics['accuracy_with_caption']:.2%}")
+    if "detection" in metrics:
+        lines += _detection(metrics["detection"], metrics["split"])
     outputs = {"Model": MODEL, "Metrics": METRICS, "Picture of its boxes": EXAMPLES}
     lines += [
         f"{label}: {folder / name}" for label, name in outputs.items() if (folder / name).exists()
     ]
     return "\n".join(lines)
+
+
+def _detection(own: dict[str, Any], split: str) -> list[str]:
+    """A column for the model, and one for the untrained detector."""
+    columns = {"Model": own} | ({"Untrained": own["untrained"]} if "untrained" in own else {})
+
+    def row(label: str, *keys: str, form: str = ".1%") -> str:
+        values = (reduce(getitem, keys, column) for column in columns.values())
+        cells = ("-" if value is None else format(value, form) for value in values)
+        return f"{label[:39]:<40}" + "".join(f"{cell:>10}" for cell in cells)
+
+    return [
+        "",
+        f"{'Every instance':<40}" + "".join(f"{name:>10}" for name in columns),
+        *(row(f"  AP of {name}", "ap_by_class", name) for name in own["ap_by_class"]),
+        *(row(f"AP of {size} objects", "ap_by_size", size) for size in own["ap_by_size"]),
+        row(f"Precision, at a score of {own['threshold']:.2f}", "precision"),
+        row("Recall", "recall"),
+        row("Miscounted objects in a photo", "count_error", form=".2f"),
+        row("AP50", "ap50"),
+        row(f"AP on {split} ({own['objects']:,} objects)", "ap"),
+    ]

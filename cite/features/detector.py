@@ -69,6 +69,9 @@ class Detector(FeatureSource):
         embedding, hidden = Owl(self.hub.folder, self._device).class_weight.shape
         return hidden + 2, embedding, hidden + 2
 
+    def tile_side(self) -> int:
+        return self.network.side
+
     def chosen_precision(self) -> EncoderPrecision:
         return choose_encoder_precision(self.precision, self._device)
 
@@ -121,6 +124,10 @@ class Detector(FeatureSource):
         square = Image.new("RGB", (side, side), PADDING_GREY)
         square.paste(fit_longer_side(photo, side))
         return torch.from_numpy(np.array(square)).to(self._device)
+
+    @torch.no_grad()
+    def encode_example(self, regions: Regions, overlaps: Tensor) -> Phrases:
+        return self.network.embed_region(regions.features, overlaps)
 
     def canonical(self, phrase: str) -> str:
         return super().canonical(phrase)[:LONGEST_PHRASE]

@@ -23,6 +23,7 @@ from cite.phrases import Phrases
 # CLIP's, for each channel.
 MEAN, DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 HEADS = {"vision": 12, "text": 8}  # where a config leaves them out
+NEAR_BEST, EXAMPLE_LENGTH = 0.8, 0.3
 
 # Given a stage's name, its layers and its input's shape, makes the function that runs it.
 type Freezer = Callable[[str, Callable[[], nn.Module], Sequence[int]], Frozen]
@@ -115,6 +116,18 @@ class Owl:
         """(N, tokens), read at the end token, whose id is the largest. Padding has no effect."""
         states = self.stages.text(F.embedding(ids, self.words) + self.word_places[: ids.shape[1]])
         texts = F.normalize(states[torch.arange(len(ids), device=ids.device), ids.argmax(1)])
+        return self._phrases(texts)
+
+    def embed_region(self, features: Tensor, overlaps: Tensor) -> Phrases:
+        """Of the regions on an object, the one least like the rest stands for it, as in OWL-ViT."""
+        hidden, gain = features[:, :-2], features[:, -2:-1]
+        classes = F.normalize(hidden @ self.class_weight.T + gain * self.class_bias)
+        usual = classes.mean(0)
+        on_object = overlaps >= NEAR_BEST * overlaps.max()
+        chosen = (classes @ usual).where(on_object, torch.inf).argmin()
+        return self._phrases(EXAMPLE_LENGTH * F.normalize(classes[chosen, None]))
+
+    def _phrases(self, texts: Tensor) -> Phrases:
         offsets = torch.stack([texts @ self.class_bias, torch.ones_like(texts[:, 0])], dim=1)
         return Phrases.of(texts, keys=torch.cat([texts @ self.class_weight, offsets], dim=1))
 

@@ -64,6 +64,10 @@ class FeatureSource(TextReader):
         """All that decides this kind of output, apart from the input."""
         return self.identity()
 
+    def tile_side(self) -> int:
+        """The size in pixels at which it sees a photo, or 0 if tiles would show it no more."""
+        return 0
+
     def place(self, runtime: Runtime) -> Self:
         for part in self.parts.values():
             part.use(runtime)
@@ -84,6 +88,10 @@ class FeatureSource(TextReader):
     def encode_boxes(self, photo: Image.Image, boxes: Tensor) -> Tensor:
         """With `Can.ENCODE_BOXES`: (N, 4) -> (N, D). A row must not depend on the others."""
         raise self.unable("encode given boxes")
+
+    def encode_example(self, regions: Regions, overlaps: Tensor) -> Phrases:
+        """A prompt for an object, from its photo's regions and each one's IoU with it."""
+        raise self.unable("take an example in place of a phrase")
 
     def with_reader(self, reader: FeatureReader) -> FeatureSource:
         """Without `Can.ENCODE_PHOTOS`: a copy that answers from one split's files."""

@@ -1,17 +1,17 @@
 """How a model scores phrases that are not in a photo, which are taken from other photos."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from cite import ranks
 from cite.datasets import Phrase, Sample
 from cite.grounding.calibration import fit_calibration, labelled
+from cite.grounding.routing import Grounded
 from cite.grounding.saved import Model
-from cite.model import Calibration
+from cite.model import Answers, Calibration, Queries
 from cite.pipeline.batches import MAX_PHOTOS as BATCH_PHOTOS
 from cite.pipeline.batches import FeatureSplit, build_queries
 from cite.words import foreign_phrases
@@ -19,10 +19,10 @@ from cite.words import foreign_phrases
 FOREIGN_PHRASES = 6  # for each photo
 MAX_PHOTOS = 1000  # of each data set
 
-type Own = Sequence[tuple[float, bool]]  # each phrase's presence logit, and whether it is present
+type Own = Sequence[tuple[Any, bool]]  # what a model says of each phrase, and whether it is present
 
 
-class PresenceLogits(NamedTuple):
+class Opinions(NamedTuple):
     present: np.ndarray
     absent: np.ndarray
 
@@ -40,7 +40,9 @@ def donors(split: FeatureSplit) -> dict[int, int]:
     }
 
 
-def presence_logits(model: Model, split: FeatureSplit, own: Own | None = None) -> PresenceLogits:
+def opinions(
+    ask: Callable[[Queries], list], split: FeatureSplit, own: Own | None = None
+) -> Opinions:
     """Of the photos' own phrases, unless those are given, and of foreign ones."""
     donor_of = donors(split)
 
@@ -59,35 +61,38 @@ def presence_logits(model: Model, split: FeatureSplit, own: Own | None = None) -
             return []
         queries = build_queries(list(map(split.regions, asked)), [*asked.values()], split.phrases)
         present = [bool(phrase.boxes) for sample in asked.values() for phrase in sample.phrases]
-        return list(zip(model.outputs(queries).presence.tolist(), present, strict=True))
+        return list(zip(ask(queries), present, strict=True))
 
     judged = list(donor_of)
     batches = [judged[at : at + BATCH_PHOTOS] for at in range(0, len(judged), BATCH_PHOTOS)]
     rows = list(chain(own or (), *ranks.map_shared(score, batches)))
-    values = np.array([logit for logit, _ in rows], np.float32)
+    values = np.array([opinion for opinion, _ in rows], np.float32)
     mask = np.array([present for _, present in rows])
-    return PresenceLogits(values[mask], values[~mask])
+    return Opinions(values[mask], values[~mask])
 
 
-def calibrate(model: Model, val: FeatureSplit) -> Calibration:
-    return fit_calibration(*presence_logits(model, val))
+def calibrate(model: Model, val: FeatureSplit) -> Calibration | None:
+    """Of the model's own network. It takes phrases that are present and some that are not."""
+    present, absent = opinions(lambda queries: model.outputs(queries).presence.tolist(), val)
+    return fit_calibration(present, absent) if len(present) and len(absent) else None
+
+
+def verdicts(answers: Answers) -> list[tuple[float, bool]]:
+    return list(zip(answers.presence.tolist(), answers.present.tolist(), strict=True))
 
 
 def measure_absence(model: Model, split: FeatureSplit, own: Own) -> dict[str, float] | None:
+    """`own` holds `verdicts`."""
     from sklearn.metrics import roc_auc_score
 
-    calibration = model.config.calibration
-    present, absent = (
-        calibration.probabilities(torch.from_numpy(part)).numpy()
-        for part in presence_logits(model, split, own)
-    )
+    present, absent = opinions(lambda q: verdicts(Grounded.of(model, q).answers()), split, own)
     if not len(present) or not len(absent):
         return None
-    scores, labels = labelled(present, absent)
+    scores, labels = labelled(present[:, 0], absent[:, 0])
     return {
-        "threshold": calibration.threshold,
+        "threshold": model.config.calibration.threshold,
         "absent_phrases": len(absent),
-        "present_accepted": float((present >= calibration.threshold).mean()),
-        "absent_rejected": float((absent < calibration.threshold).mean()),
+        "present_accepted": float((present[:, 1] == 1).mean()),
+        "absent_rejected": float((absent[:, 1] == 0).mean()),
         "auc": float(roc_auc_score(labels, scores)),
     }

@@ -1,4 +1,4 @@
-"""Fit the probability that a phrase is in a photo, and the threshold on it."""
+"""Fit the probability that a phrase is in a photo, or that a box is right, and its threshold."""
 
 import numpy as np
 import torch
@@ -6,6 +6,8 @@ import torch
 from cite.model import Calibration
 
 SMALLEST_SLOPE = 1e-3  # probabilities must keep the order of the logits
+# Where val leaves a wide choice of thresholds: the logit to prefer, and how far to keep from val's.
+USUAL_CUT, MARGIN = -2.0, 0.5
 
 
 def fit_calibration(present: np.ndarray, absent: np.ndarray) -> Calibration:
@@ -13,8 +15,6 @@ def fit_calibration(present: np.ndarray, absent: np.ndarray) -> Calibration:
     from sklearn.linear_model import LogisticRegression
     from sklearn.metrics import roc_curve
 
-    if not len(present) or not len(absent):
-        return Calibration()
     logits, labels = labelled(present, absent)
     fitted = LogisticRegression(class_weight="balanced").fit(logits[:, None], labels)
     slope, intercept = max(float(fitted.coef_[0, 0]), SMALLEST_SLOPE), float(fitted.intercept_[0])
@@ -27,6 +27,30 @@ def fit_calibration(present: np.ndarray, absent: np.ndarray) -> Calibration:
     best = 1 + int((accepted_present - accepted_absent)[1:].argmax())  # the first cut is infinite
     below = cuts[best + 1] if best + 1 < len(cuts) else 0.0
     return Calibration(slope=slope, intercept=intercept, threshold=float(cuts[best] + below) / 2)
+
+
+def fit_detection(logits: np.ndarray, hits: np.ndarray, objects: int) -> Calibration:
+    """Platt scaling of boxes' logits, then the threshold with the best F1.
+
+    False boxes are the negatives, so it needs no absent class. Platt's softened labels keep a
+    small val split from giving certainty.
+    """
+    from sklearn.linear_model import LogisticRegression
+
+    order = np.argsort(-logits, kind="stable")
+    logits, hits, right = logits[order], hits[order], int(hits.sum())
+    if not right:
+        return Calibration(threshold=float(torch.tensor(USUAL_CUT).sigmoid()))
+    soft = np.where(hits, (right + 1) / (right + 2), 1 / (len(hits) - right + 2))
+    rows, labels = labelled(logits, logits)
+    fitted = LogisticRegression(alpha=0.01).fit(rows[:, None], labels, np.concatenate([soft, 1 - soft]))
+    slope, intercept = max(float(fitted.coef_[0, 0]), SMALLEST_SLOPE), float(fitted.intercept_[0])
+    best = int((hits.cumsum() / (np.arange(1, len(hits) + 1) + objects)).argmax())
+    above, below = logits[best], np.append(logits, -np.inf)[best + 1]
+    margin = min(MARGIN, (above - below) / 2)
+    cut = torch.tensor(np.clip(USUAL_CUT, below + margin, above - margin))
+    threshold = Calibration(slope=slope, intercept=intercept).probabilities(cut)
+    return Calibration(slope=slope, intercept=intercept, threshold=float(threshold))
 
 
 def labelled(present: np.ndarray, absent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from cite.boxes import clip, extent, from_centres
 from cite.features.hub import Snapshot, load_pretrained, snapshot
-from cite.grounding.grounder import Grounder, Question
+from cite.grounding.grounder import Grounder
 from cite.grounding.loading import open_model
+from cite.grounding.questions import Question
 from cite.grounding.results import Hit, hits_of
 from cite.model import Calibration, Outputs, decode
 from cite.pipeline.cache import Cache, entry_path, read_entry
@@ -42,8 +43,9 @@ class ModelFinder(Finder):
 
     def __init__(self, grounder: Grounder, cache: Cache) -> None:
         self.grounder = grounder
-        self.store = open_store(grounder.model.source, cache, grounder.model.config.storage)
-        self.phrases = PhraseStore(grounder.model.source)
+        model = grounder.model
+        self.store = open_store(model.source, cache, model.config.storage, model.whole_detail)
+        self.phrases = PhraseStore(model.source)
 
     def prepare(self, phrases: Sequence[str]) -> None:
         self.grounder.model.source.prepare()
@@ -52,7 +54,8 @@ class ModelFinder(Finder):
     def find(self, photo: LazyPhoto, prompts: Sequence[Sequence[str]]) -> list[list[Hit]]:
         texts = list(dict.fromkeys(phrase for prompt in prompts for phrase in prompt))
         asked = [(self.store.of_photo(photo), Question(texts))] if texts else []
-        found = {hit.phrase: hit for hit in chain(*self.grounder.answer(asked, self.phrases))}
+        answers = self.grounder.prompter.ground(asked, store=self.phrases)
+        found = {hits[0].phrase: hits[0] for hits in chain(*answers)}
         return [[found[phrase] for phrase in prompt] for prompt in prompts]
 
 

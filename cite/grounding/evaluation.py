@@ -1,9 +1,10 @@
 """Evaluate a saved model on a data set, and write the metrics, the predictions and a picture."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -15,13 +16,17 @@ from cite.drawing import HIT, MISS, TARGET, Mark, draw_sheet, save_picture
 from cite.errors import CiteError
 from cite.features import Can, FeatureSource
 from cite.grounding.absence import measure_absence
+from cite.grounding.detection import Detections
+from cite.grounding.routing import detail_for, readers
 from cite.grounding.run_folder import EXAMPLES, METRICS, PREDICTIONS
 from cite.grounding.saved import Model
 from cite.grounding.scoring import Record, Scores, score_split
 from cite.images import read_photo
 from cite.pipeline.batches import FeatureSplit
 from cite.pipeline.cache import Cache, Storage
+from cite.pipeline.classes import class_names
 from cite.pipeline.index import Index, open_index
+from cite.pipeline.phrase_store import PhraseStore
 from cite.pipeline.splits import join_features, open_photos, require_fit
 from cite.runtime import choose_precision
 from cite.storage import replacing, write_json
@@ -47,11 +52,11 @@ class Evaluation:
         index = open_index(dataset, self.cache)
         path = replacing(folder / PREDICTIONS) if ranks.is_main() else nullcontext(Path(os.devnull))
         with path as partial, partial.open("w", encoding="utf-8") as file:
-            features, scores = self._score(index, split, file)
+            features, scores, detections = self._score(index, split, file)
             photos = features.photos
-            metrics = {"split": split, **scores.tally.summary()}
+            metrics = {"split": split, **scores.tally.summary(), **detections.summary()}
             if scores.by_origin:
-                metrics["by_dataset"] = self._by_dataset(index, split, scores)
+                metrics["by_dataset"] = self._by_dataset(index, split, scores, detections)
             metrics["absence"] = measure_absence(model, features, scores.presence)
         metrics |= {
             "unknown_words": {
@@ -71,36 +76,55 @@ class Evaluation:
             **(extra or {}),
         }
         if dataset.has_photos and ranks.is_main():
-            draw_examples(
-                dataset, scores.examples[True] + scores.examples[False], folder / EXAMPLES
-            )
+            answered = starmap(_marked, scores.examples[True] + scores.examples[False])
+            shown = detections.examples() if model.config.classes else []
+            draw_examples(dataset, shown or answered, folder / EXAMPLES)
         ranks.on_main(lambda: write_json(folder / METRICS, metrics))
         return metrics
 
-    def _score(self, index: Index, split: str, predictions: TextIO) -> tuple[FeatureSplit, Scores]:
+    def _score(
+        self, index: Index, split: str, predictions: TextIO
+    ) -> tuple[FeatureSplit, Scores, Detections]:
         model, dataset, stored = self.model, self.dataset, (self.cache, self.storage)
-        opened = open_photos(dataset, index, [split])
-        features = join_features(dataset, opened, model.source, model.config.text_state, *stored)
-        model.check_sizes(features[split].feature_sizes())
-        detector = features if Can.SCORE_REGIONS in model.source.can else {}
-        if self.baseline and dataset.has_photos and not detector:
-            same = {split: replace(opened[split], unreadable=[])}
-            detector = join_features(dataset, same, self.baseline, "", *stored)
-        return features[split], score_split(
-            model, features[split], detector.get(split), predictions
-        )
+        opened = open_photos(dataset, index, [split], backgrounds=True)
+        names, detail = {}, model.whole_detail
+        if any(sample.exhaustive for sample in opened[split].samples):
+            every = (sample for samples in index.splits.values() for sample in samples)
+            names = class_names(dataset, (sample for sample in every if sample.exhaustive))
+            texts = [model.source.canonical(name) for own in names.values() for name in own]
+            found = readers(model, texts, PhraseStore(model.source).encode(texts), detecting=True)
+            detail |= detail_for(found, detecting=True)
+        state = model.config.text_state
+        whole = join_features(dataset, opened, model.source, state, *stored, detail=detail)[split]
+        model.check_sizes(whole.feature_sizes())
+        features, detector = whole.with_phrases(), None
+        if Can.SCORE_REGIONS in model.source.can:
+            detector = features
+        elif self.baseline and dataset.has_photos:
+            same = {split: replace(features.photos, unreadable=[])}
+            detector = join_features(dataset, same, self.baseline, "", *stored)[split]
+        scores = score_split(model, features, detector, predictions)
+        return features, scores, Detections.of(model, whole, names)
 
-    def _by_dataset(self, index: Index, split: str, scores: Scores) -> dict[str, Any]:
+    def _by_dataset(
+        self, index: Index, split: str, scores: Scores, detections: Detections
+    ) -> dict[str, Any]:
         """A mixture's part without a test split gets its figure on val, labelled so."""
-        tallies = {origin: (split, tally) for origin, tally in scores.by_origin.items()}
+
+        def summaries(on: str, scores: Scores, detections: Detections) -> dict[str, Any]:
+            return {
+                origin: {"split": on, **tally.summary(), **detections.summary(origin)}
+                for origin, tally in scores.by_origin.items()
+            }
+
+        figures = summaries(split, scores, detections)
         val = index.splits.get("val") if split == "test" else None
         found = val.places_by_origin() if val else {}
-        if val and (places := [found[origin] for origin in found if origin not in tallies]):
-            rest = Index({"val": val.select(np.concatenate(places))}, {})
+        if val and (places := [found[origin] for origin in found if origin not in figures]):
+            rest = Index(index.splits | {"val": val.select(np.concatenate(places))}, {})
             with Path(os.devnull).open("w", encoding="utf-8") as nowhere:
-                on_val = self._score(rest, "val", nowhere)[1].by_origin
-            tallies |= {origin: ("val", tally) for origin, tally in on_val.items()}
-        return {name: {"split": on, **tally.summary()} for name, (on, tally) in tallies.items()}
+                figures |= summaries("val", *self._score(rest, "val", nowhere)[1:])
+        return figures
 
     def _precision(self) -> dict[str, str]:
         """What `auto` came to."""
@@ -112,13 +136,18 @@ class Evaluation:
         }
 
 
-def draw_examples(dataset: Dataset, examples: list[tuple[Sample, Record]], path: Path) -> None:
+def _marked(sample: Sample, record: Record) -> tuple[Sample, list[Mark]]:
     """Hits in green, misses in red, the target in white."""
+    marks = [Mark(record["target"], "", TARGET)] if record["target"] else []
+    colour = HIT if record["correct"] else MISS
+    return sample, [*marks, Mark(record["box"], record["phrase"], colour)]
 
-    def tile(sample: Sample, record: Record) -> tuple[Any, list[Mark]]:
+
+def draw_examples(
+    dataset: Dataset, examples: Iterable[tuple[Sample, list[Mark]]], path: Path
+) -> None:
+    def tile(sample: Sample, marks: list[Mark]) -> tuple[Any, list[Mark]]:
         photo = read_photo(dataset.photo_path(sample))
-        marks = [Mark(record["target"], "", TARGET)] if record["target"] else []
-        marks.append(Mark(record["box"], record["phrase"], HIT if record["correct"] else MISS))
         return photo.resize(sample.size or photo.size), marks
 
-    save_picture(draw_sheet(tile(*example) for example in examples), path)
+    save_picture(draw_sheet(starmap(tile, examples)), path)

@@ -1,51 +1,61 @@
-"""Ground phrases in photos with a saved model."""
+"""Ground phrases in photos, and detect their objects, with a saved model."""
 
-import re
+import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import batched, chain, islice
 from os import PathLike
+from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 from PIL import Image
 
+from cite.boxes import enclose
 from cite.errors import CiteError, PhotoError, catching
 from cite.features import Can
 from cite.grounding.loading import ModelName, open_model
-from cite.grounding.results import Hit, Hits, hits_of
+from cite.grounding.prompts import ByPrompt, Prompter
+from cite.grounding.questions import (
+    PHRASES_AT_ONCE,
+    Prompt,
+    Prompts,
+    Question,
+    check_question,
+    check_threshold,
+    check_tiles,
+    questions_for,
+)
+from cite.grounding.results import Hits
 from cite.grounding.saved import Model
-from cite.images import PhotoLike
-from cite.pipeline.batches import MAX_PHOTOS, asking, build_queries
+from cite.images import PhotoLike, photos_in, read_photo
+from cite.pipeline.batches import DETAILED_PHOTOS, MAX_PHOTOS
 from cite.pipeline.cache import Cache
+from cite.pipeline.detail import encode_detail, with_detail
 from cite.pipeline.lazy_photo import LazyPhoto
-from cite.pipeline.phrase_store import PhraseStore
 from cite.pipeline.region_store import live_regions
 from cite.regions import Regions
-from cite.runtime import EncoderPrecision, choose_device, map_on_cores
-from cite.words import normalise
+from cite.runtime import EncoderPrecision, choose_device, map_on_cores, progress
+from cite.tiles import NO_DETAIL, USUAL_TILES, Detail, tile_windows
 
-MAX_CHARACTERS = 10_000  # of a phrase or a caption
-PHRASES_AT_ONCE = 256  # also the most that one caption may have
+log = logging.getLogger(__name__)
+
+CONFIDENT = 0.5  # the score under which `ground` looks closer
 
 
 @dataclass(frozen=True)
 class EncodedPhoto:
-    """A photo after the costly step. Give it to `ground` as often as you like."""
+    """A photo after the costly step. Give it to `ground` or `detect` as often as you like."""
 
     regions: Regions = field(repr=False)
     grounder: Grounder = field(repr=False)
     photo: PhotoLike = field(repr=False)
+    # By the most tiles. Those that a question needs are encoded then, from `photo`.
+    tiled: dict[int, Regions] = field(default_factory=dict, repr=False)
 
 
 type Photo = PhotoLike | EncodedPhoto
-type Texts = str | Iterable[str]
-
-
-@dataclass(frozen=True)
-class Question:
-    phrases: list[str]
-    caption: str = ""
 
 
 class Grounder:
@@ -56,44 +66,84 @@ class Grounder:
                 "ground a photo. Evaluate it with dataset=hdf5, or train one from photos."
             )
         self.model = model
+        self.prompter = Prompter(model)
 
     @property
     def threshold(self) -> float:
         """The `presence` under which a phrase counts as absent."""
         return self.model.config.calibration.threshold
 
+    @property
+    def classes(self) -> list[str]:
+        """The names that the model was trained on, if it was trained on classes."""
+        base = Grounder(self.model.base).classes if self.model.base else []
+        return list(dict.fromkeys([*base, *self.model.config.classes]))
+
     def encode(self, photo: Photo) -> EncodedPhoto:
-        """Do the costly step once, for a photo that `ground` will be asked about several times."""
+        """Do the costly step once, for a photo that will be asked about several times."""
+        return self._encode(photo, NO_DETAIL)
+
+    def _encode(self, photo: Photo, detail: Detail) -> EncodedPhoto:
+        source, storage, image = self.model.source, self.model.config.storage, None
         if not isinstance(photo, EncodedPhoto):
-            regions = live_regions(self.model.source, LazyPhoto(photo), self.model.config.storage)
-            return EncodedPhoto(regions, self, photo)
+            lazy, pixels = LazyPhoto(photo), Detail(pixels=self.model.whole_detail.pixels)
+            whole, image = live_regions(source, lazy, storage), lazy.read()
+            entry = encode_detail(source, image, pixels, storage)
+            photo = EncodedPhoto(with_detail(whole, entry), self, photo)
         if photo.grounder is not self:
             raise CiteError("This photo was encoded by another grounder. Encode it with this one.")
+        if (tiles := self._tiles(photo, detail)) and tiles not in photo.tiled:
+            image = image or read_photo(photo.photo)
+            if image.size != photo.regions.size:
+                raise PhotoError(f"{photo.photo} has changed since it was encoded.")
+            entry = encode_detail(source, image, Detail(tiles=tiles), storage)
+            tiled = with_detail(photo.regions, entry)
+            photo.tiled[tiles] = replace(tiled, pixels=photo.regions.pixels)
         return photo
+
+    def _tiles(self, photo: EncodedPhoto, detail: Detail) -> int:
+        """The limit on this photo's tiles, or 0 if it gets none."""
+        size = photo.regions.size
+        most = detail.most_tiles(size)
+        return most if tile_windows(size, self.model.source.tile_side(), most) else 0
+
+    def _regions(self, photo: EncodedPhoto, detail: Detail) -> Regions:
+        return self._encode(photo, detail).tiled.get(self._tiles(photo, detail), photo.regions)
 
     @overload
     def ground(  # type: ignore[overload-overlap]
-        self, photo: Photo, phrases: Texts, caption: str | None = None, top: int = 1
+        self,
+        photo: Photo,
+        phrases: Prompts,
+        caption: str | None = None,
+        top: int = 1,
+        tiles: int = USUAL_TILES,
     ) -> Hits: ...
 
     @overload
     def ground(
         self,
         photo: Iterable[Photo],
-        phrases: Texts | Iterable[Iterable[str]],
+        phrases: Prompts | Iterable[Iterable[Prompt]],
         caption: str | Sequence[str | None] | None = None,
         top: int = 1,
+        tiles: int = USUAL_TILES,
     ) -> list[Hits]: ...
 
-    def ground(self, photo: Any, phrases: Any, caption: Any = None, top: int = 1) -> Any:
+    def ground(
+        self, photo: Any, phrases: Any, caption: Any = None, top: int = 1, tiles: int = USUAL_TILES
+    ) -> Any:
         """Find each phrase's best box.
 
         Args:
             photo: A path, a PIL image, an array or an encoded photo; or a list of them.
-            phrases: What to find. With a list of photos, also a list of phrases for each.
+            phrases: What to find: text, or an `Example`. With a list of photos, also a list of
+                phrases for each.
             caption: The sentence that the phrases come from; with a list of photos, also one for
                 each. Without it, phrases are answered independently.
             top: Give up to so many distinct boxes for each phrase, best first.
+            tiles: The most tiles in which to look closer at a large photo, for a phrase that the
+                whole photo gives no confident box. 0 never looks closer.
 
         Returns:
             The hits, in the order of the phrases. For a list of photos, a list of those.
@@ -102,99 +152,151 @@ class Grounder:
             for hit in cite.load().ground("photo.jpg", ["a man", "a red hat"]):
                 print(hit.phrase, hit.box, hit.score, hit.present)
         """
-        single = isinstance(photo, str | bytes | PathLike | Image.Image | np.ndarray | EncodedPhoto)
-        if single or not isinstance(photo, Iterable):
+        if _is_one(photo):
             photos, questions = [photo], [check_question(phrases, caption, top)]
         else:
             photos = list(photo)
-            questions = _questions_for(len(photos), phrases, caption, top)
-        results = []
-        for outcome in self.stream(photos, questions, top):
-            if isinstance(outcome, PhotoError):
-                raise outcome
-            results.append(outcome)
-        return results[0] if single else results
+            questions = questions_for(len(photos), phrases, caption, top)
+        results = _all_or_error(self.stream(photos, questions, top, tiles))
+        return results[0] if _is_one(photo) else results
 
     def stream(
-        self, photos: Sequence[Photo], questions: Sequence[Question], top: int = 1
+        self,
+        photos: Sequence[Photo],
+        questions: Sequence[Question],
+        top: int = 1,
+        tiles: int = USUAL_TILES,
     ) -> Iterator[Hits | PhotoError]:
         """Each photo's hits, or why it has none. Only one batch's features are held at a time."""
+        check_tiles(tiles)
         self.model.source.prepare()  # here, with all the cores
-        store = PhraseStore(self.model.source)
+        detail = self.model.whole_detail.within(tiles)
         most = max((len(question.phrases) for question in questions), default=0)
-        size = min(MAX_PHOTOS, PHRASES_AT_ONCE // max(1, most)) or 1
-        encoded = map_on_cores(catching(self.encode), photos)
-        for asked in batched(questions, size, strict=False):
-            store.remember(phrase for question in asked for phrase in question.phrases)
-            batch = list(islice(encoded, len(asked)))
-            pairs = zip(batch, asked, strict=True)
+        size = min(DETAILED_PHOTOS if detail.pixels else MAX_PHOTOS, PHRASES_AT_ONCE // (most or 1))
+        encoded = map_on_cores(catching(partial(self._encode, detail=detail)), photos)
+        for asked in batched(questions, size or 1, strict=False):
+            batch = list(zip(islice(encoded, len(asked)), asked, strict=True))
             readable = [
-                (p.regions, question) for p, question in pairs if not isinstance(p, PhotoError)
+                (self._regions(photo, detail), question)
+                for photo, question in batch
+                if not isinstance(photo, PhotoError)
             ]
-            found = self.answer(readable, store, top)
-            for photo in batch:
-                yield photo if isinstance(photo, PhotoError) else Hits(next(found), photo.photo)
+            found = iter(self.prompter.ground(readable, top))
+            for photo, question in batch:
+                if isinstance(photo, PhotoError):
+                    yield photo
+                else:
+                    hits = self._reconsidered(photo, question.phrases, next(found), top, tiles)
+                    yield Hits(chain(*hits), photo.photo)
         encoded.close()
 
-    def answer(
-        self, asked: Sequence[tuple[Regions, Question]], store: PhraseStore, top: int = 1
-    ) -> Iterator[list[Hit]]:
-        """The hits for each photo's question. Long questions are taken in rounds."""
-        hits: list[list[Hit]] = [[] for _ in asked]
-        longest = max((len(question.phrases) for _, question in asked), default=0)
-        for start in range(0, longest, PHRASES_AT_ONCE):
-            samples = {
-                place: asking(texts, question.caption)
-                for place, (_, question) in enumerate(asked)
-                if (texts := question.phrases[start : start + PHRASES_AT_ONCE])
-            }
-            photos = [asked[place][0] for place in samples]
-            queries = build_queries(photos, list(samples.values()), store)
-            outputs = self.model.outputs(queries).with_captions()
-            found = iter(hits_of(queries.mentions, self.model.decode(outputs, top, distinct=True)))
-            for place, sample in samples.items():
-                hits[place] += chain(*islice(found, len(sample.phrases)))
-        return iter(hits)
+    def _reconsidered(
+        self, photo: EncodedPhoto, prompts: list[Prompt], found: ByPrompt, top: int, tiles: int
+    ) -> ByPrompt:
+        """By `detect`: a class's plural encloses its objects, and a doubt gets a closer look."""
+        is_large = self._tiles(photo, Detail(tiles=tiles))
+        if not is_large and not self.model.config.classes:
+            return found
+        wanted = {}
+        for place, (model, match) in enumerate(self.prompter.readers(prompts, detecting=False)):
+            if match and match.plural and model.config.detail.pixels:
+                wanted[place] = True
+            elif is_large and not match and found[place][0].score < CONFIDENT:
+                wanted[place] = False
+        asked = [prompts[place] for place in wanted]
+        regions = self._regions(photo, self.prompter.detail(asked, detecting=True).within(tiles))
+        detected = self.prompter.detect(regions, asked, None)
+        for (place, is_plural), hits in zip(wanted.items(), detected, strict=True):
+            if is_plural and len(hits) > 1:
+                group = replace(hits[0], box=enclose([hit.box for hit in hits]))
+                found[place] = [group, *found[place]][:top]
+            elif hits and hits[0].score > found[place][0].score:
+                found[place] = hits[:top]
+        return found
+
+    def detect(
+        self,
+        photo: Photo | Iterable[Photo],
+        phrases: Prompts | None = None,
+        threshold: float | None = None,
+        tiles: int = USUAL_TILES,
+    ) -> Any:
+        """Find every instance of each phrase: a box an object, and none where there is none.
+
+        Args:
+            photo: A path, a PIL image, an array or an encoded photo; a list of them; or a folder.
+            phrases: What to find: text, or an `Example`. By default, the model's own classes.
+            threshold: The least `score`. By default the model's, which was chosen on val.
+            tiles: The most tiles that a large photo is cut into. 0 never tiles.
+
+        Returns:
+            The hits, by phrase and then best first. For a list or a folder, a list of those, each
+            with its `photo`. A folder's unreadable photos are logged and passed over.
+
+        Example:
+            hits = cite.load().detect("photo.jpg", ["person", "hat"])
+            print(hits.counts, hits.boxes)
+        """
+        is_folder = isinstance(photo, str | PathLike) and Path(photo).is_dir()
+        given: Any = photo
+        photos = photos_in(Path(given)) if is_folder else [given] if _is_one(given) else list(given)
+        outcomes = self.stream_detections(photos, phrases, threshold, tiles)
+        if not is_folder:
+            results = _all_or_error(outcomes)
+            return results[0] if _is_one(photo) else results
+        results = []
+        for outcome in outcomes:
+            if isinstance(outcome, PhotoError):
+                log.warning(f"Skipped: {outcome}")
+            else:
+                results.append(outcome)
+        return results
+
+    def prompts_to_detect(self, phrases: Prompts | None) -> list[Prompt]:
+        """Each once, since a repeated phrase would be counted twice."""
+        if phrases is None and not self.classes:
+            raise CiteError("This model has no classes of its own. Say what to find, as in 'hat'.")
+        prompts = check_question(self.classes if phrases is None else phrases).phrases
+        return list(dict.fromkeys(prompts))
+
+    def stream_detections(
+        self,
+        photos: Sequence[Photo],
+        phrases: Prompts | None = None,
+        threshold: float | None = None,
+        tiles: int = USUAL_TILES,
+    ) -> Iterator[Hits | PhotoError]:
+        """As `detect`, a photo at a time: its hits, or why it has none."""
+        prompts = self.prompts_to_detect(phrases)
+        check_threshold(threshold)
+        check_tiles(tiles)
+        self.model.source.prepare()
+        detail = self.prompter.detail(prompts, detecting=True).within(tiles)
+        names = list(map(str, prompts))
+
+        def detect(photo: Photo) -> Hits:
+            encoded = self._encode(photo, detail)
+            found = self.prompter.detect(self._regions(encoded, detail), prompts, threshold)
+            return Hits(chain(*found), encoded.photo, names)
+
+        outcomes = map_on_cores(catching(detect), photos)
+        return iter(
+            progress(outcomes, "Detecting", "photo", len(photos)) if photos[1:] else outcomes
+        )
 
 
-def _questions_for(count: int, phrases: Any, caption: Any, top: int) -> list[Question]:
-    listed = _listed(phrases)
-    shared = not listed or not all(isinstance(item, list | tuple) for item in listed)
-    captions = caption if isinstance(caption, list | tuple) else [caption] * count
-    each = [listed] * count if shared else listed
-    for name, given in {"lists of phrases": each, "captions": captions}.items():
-        if len(given) != count:
-            raise CiteError(f"There are {count} photos, but {len(given)} {name}.")
-    return [check_question(*pair, top) for pair in zip(each, captions, strict=True)]
+def _is_one(photo: object) -> bool:
+    kinds = str | bytes | PathLike | Image.Image | np.ndarray | EncodedPhoto
+    return isinstance(photo, kinds) or not isinstance(photo, Iterable)
 
 
-def _listed(phrases: object) -> list:
-    several = isinstance(phrases, Iterable) and not isinstance(phrases, str | bytes)
-    return list(phrases) if several else [phrases]  # type: ignore[call-overload]
-
-
-def check_question(phrases: Texts, caption: str | None, top: int) -> Question:
-    texts = _listed(phrases)
-    for number, text in enumerate(texts, start=1):
-        check_text(text, f"Phrase {number}")
-        if not normalise(text):
-            raise CiteError(f"Phrase {number} is empty. Say what to look for, such as 'a red hat'.")
-    if caption:
-        check_text(caption, "The caption")
-        if len(texts) > PHRASES_AT_ONCE:
-            raise CiteError(f"A caption can have at most {PHRASES_AT_ONCE} phrases.")
-    if not isinstance(top, int) or top < 1:
-        raise CiteError(f"top must be a whole number of at least 1, not {top!r}.")
-    return Question(texts, caption or "")
-
-
-def check_text(text: object, name: str) -> None:
-    if not isinstance(text, str):
-        raise CiteError(f"{name} must be text, not {type(text).__name__}.")
-    if len(text) > MAX_CHARACTERS:
-        raise CiteError(f"{name} has more than {MAX_CHARACTERS:,} characters.")
-    if re.search("[\ud800-\udfff]", text):  # how Python holds bytes that it could not decode
-        raise CiteError(f"{name} is not valid Unicode. Check the encoding that it was typed in.")
+def _all_or_error(outcomes: Iterable[Hits | PhotoError]) -> list[Hits]:
+    results = []
+    for outcome in outcomes:
+        if isinstance(outcome, PhotoError):
+            raise outcome
+        results.append(outcome)
+    return results
 
 
 def load(

@@ -7,13 +7,12 @@ from pathlib import Path
 from cite.errors import CiteError
 from cite.features.detector import FAMILIES, Detector
 from cite.features.hub import Snapshot, download
-from cite.grounding.saved import WEIGHTS, Model, ModelConfig, load_model
-from cite.model import Calibration, Sizes
+from cite.grounding.saved import WEIGHTS, Model, load_model
+from cite.model import Sizes
 from cite.runtime import Runtime
 
 BUNDLED = Path(__file__).parent.parent / "bundled"
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-ZERO_SHOT_THRESHOLD = 0.1  # as in transformers
 
 type ModelName = str | PathLike[str] | None
 
@@ -30,20 +29,8 @@ def open_model(name: ModelName, runtime: Runtime) -> Model:
         path = download(str(name), None, ("config.json",)) if on_hub else BUNDLED
     kind = Snapshot(path, "").model_type
     if kind in FAMILIES:
-        return zero_shot(Detector(model=str(name if on_hub else path)).place(runtime), runtime)
+        source = Detector(model=str(name if on_hub else path)).place(runtime)
+        return Model.of_detector(source, Sizes(*source.sizes()), runtime.device)
     if kind:
         raise CiteError(f"{name} is a {kind} model. Give a CITE model, an OWL-ViT or an OWLv2.")
     return load_model(download(str(name), None, ("*", WEIGHTS)) if on_hub else path, runtime)
-
-
-def zero_shot(source: Detector, runtime: Runtime) -> Model:
-    """The untrained detector, as a model like any other."""
-    config = ModelConfig(
-        network={"name": "zero_shot"},
-        assignment={"name": "learned"},
-        sizes=Sizes(*source.sizes()),
-        precision="32-true",
-        calibration=Calibration(threshold=ZERO_SHOT_THRESHOLD),
-    )
-    config.training["departures"] = source.departures()
-    return Model(config, config.build_network(), source, None, runtime.device)

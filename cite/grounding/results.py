@@ -1,6 +1,7 @@
-"""What `ground` gives: hits, which draw themselves and convert to arrays."""
+"""What `ground` and `detect` give: hits, which draw themselves and convert to arrays."""
 
 import io
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -47,9 +48,15 @@ class Hits(list[Hit]):
     It refers to the photo as it was given, and reads that again to draw.
     """
 
-    def __init__(self, hits: Iterable[Hit], photo: PhotoLike) -> None:
+    def __init__(self, hits: Iterable[Hit], photo: PhotoLike, asked: Sequence[str] = ()) -> None:
         super().__init__(hits)
         self.photo = photo
+        self.asked = asked  # the phrases of `detect`, also those with no hit
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """The number of hits of each phrase."""
+        return dict.fromkeys(self.asked, 0) | Counter(self.phrases)
 
     @property
     def phrases(self) -> list[str]:
@@ -74,9 +81,9 @@ class Hits(list[Hit]):
 
     @property
     def class_ids(self) -> np.ndarray:
-        """Each hit's phrase, numbered in the order of first appearance."""
-        numbers: dict[str, int] = {}
-        return np.array([numbers.setdefault(hit.phrase, len(numbers)) for hit in self], int)
+        """Each hit's phrase, numbered in the order in which they were asked."""
+        numbers = {phrase: number for number, phrase in enumerate(self.counts)}
+        return np.array([numbers[hit.phrase] for hit in self], int)
 
     def to_supervision(self) -> Any:
         """As `supervision.Detections`, with `class_name`, `presence` and `present` in its data.

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from cite.datasets import DATASETS
 from cite.errors import CiteError, DamagedFileError, first_few, reason
 from cite.features.encoders import REGISTRIES as ENCODER_REGISTRIES
 from cite.storage import PARTIAL_SUFFIX, replacing
@@ -21,6 +22,7 @@ RESULTS = (METRICS, MODEL, CHECKPOINT)
 # Without the file that a run writes earlier, these are somebody else's.
 WRITTEN_AFTER = {PREDICTIONS: MODEL, EXAMPLES: MODEL, TUNED_BACKBONE: CHECKPOINT}
 NO_EFFECT = ("run_dir", "cache_dir", "logger")  # on a run's result
+EARLIER_DEFAULTS = {"text.vectors": ("contexts", "captions"), "dataset.exhaustive": (None, False)}
 
 
 class AlreadyFinished(CiteError):
@@ -75,6 +77,8 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 def _upgraded(settings: dict[str, Any]) -> dict[str, Any]:
     """Up to 0.2.0, a detector or stored features stood in each of the encoders' three groups."""
+    if settings["dataset"].get("name") == "table":  # whose labels listed no objects up to 0.3.0
+        settings["dataset"].setdefault("exhaustive", False)
     if "features" in settings:
         return settings
     source = settings["regions"]["name"]
@@ -84,19 +88,29 @@ def _upgraded(settings: dict[str, Any]) -> dict[str, Any]:
     return kept | {"features": {"name": source}}
 
 
-def with_recorded_vectors(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """A run of recipe=demo that 0.2.0 began goes on with the word vectors of that release."""
-    if settings.get("text", {}).get("vectors") == "contexts":
-        with suppress(DamagedFileError):
-            if read_settings(folder).get("text.vectors") == "captions":
-                return settings | {"text": settings["text"] | {"vectors": "captions"}}
+def recorded_settings(folder: Path) -> dict[str, Any]:
+    """Of the run that a folder holds, if it holds one."""
+    with suppress(DamagedFileError):
+        return read_settings(folder)
+    return {}
+
+
+def as_recorded(
+    settings: dict[str, Any], recorded: Mapping[str, Any], typed: Sequence[str]
+) -> dict[str, Any]:
+    """A run that an earlier release began goes on with that release's defaults."""
+    for key, (today, earlier) in EARLIER_DEFAULTS.items():
+        group, name = key.split(".")
+        is_default = key not in typed and settings.get(group, {}).get(name, ...) == today
+        if is_default and recorded.get(key) == earlier:
+            settings = settings | {group: settings[group] | {name: earlier}}
     return settings
 
 
 def deciding(settings: Mapping[str, Any]) -> dict[str, Any]:
     """With the defaults of what a component's config leaves out."""
     complete = {key: value for key, value in settings.items() if key not in NO_EFFECT}
-    for group, registry in ENCODER_REGISTRIES.items():
+    for group, registry in (ENCODER_REGISTRIES | {"dataset": DATASETS}).items():
         if kind := registry.classes.get(settings.get(group, {}).get("name")):
             complete[group] = kind.defaults() | settings[group]
     return dotted(complete)

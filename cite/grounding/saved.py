@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,16 @@ from pydantic import Field
 from torch import Tensor
 
 from cite.errors import CiteError, DamagedFileError, reason
-from cite.features import FEATURES, FeatureSource
+from cite.features import FEATURES, Can, FeatureSource
 from cite.features.base import Encoder
+from cite.grounding.vocabulary import Vocabulary
 from cite.model import (
     ASSIGNMENTS,
     NETWORKS,
     Answers,
     Architecture,
     Calibration,
+    Instances,
     Network,
     Outputs,
     Queries,
@@ -37,9 +40,15 @@ from cite.storage import (
     write_json,
     write_tensors,
 )
+from cite.tiles import NO_DETAIL, USUAL_TILES, Detail
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONFIG, WEIGHTS, TEXT_STATE = "config.json", "weights.safetensors", "text.safetensors"
+BASE = "base"  # the folder of the model that answers the phrases which this one was not taught
+ZERO_SHOT = Calibration(threshold=0.1)  # a detector's own scores, cut as in transformers
+# Of a box being right, as benchmarks/zero_shot.py fits it on COCO photos.
+FITTED = {"google/owlvit-base-patch32": Calibration(slope=1.0, intercept=0.0, threshold=0.1)}
+BY_EXAMPLE = Calibration(threshold=0.1)
 
 
 class _Precision(Settings):
@@ -57,7 +66,12 @@ class ModelConfig(Settings):
     text_state: str = ""  # the digest of text.safetensors, if the phrase encoder has a state
     storage: Storage = "float16"
     precision: Precision = "auto"
-    calibration: Calibration = Calibration()
+    calibration: Calibration = Calibration()  # of presence
+    # With classes, the network answers only their wordings, and has these for `detect` too.
+    classes: list[str] = Field(default=[])
+    detection: Calibration | None = None
+    detail: Detail = NO_DETAIL
+    has_base: bool = False  # if not, the untrained detector answers other phrases
     training: dict[str, Any] = Field(default_factory=dict)  # where the model came from
 
     def architecture(self) -> Architecture:
@@ -74,6 +88,69 @@ class Model:
     source: FeatureSource
     text_file: Path | None
     device: torch.device
+    base: Model | None = None
+
+    @classmethod
+    def of_detector(cls, source: FeatureSource, sizes: Sizes, device: torch.device) -> Model:
+        """The untrained detector, as a model like any other."""
+        config = ModelConfig(
+            network={"name": "zero_shot"},
+            assignment={"name": "learned"},
+            sizes=sizes,
+            precision="32-true",
+            calibration=ZERO_SHOT,
+            detection=FITTED.get(source.model_dump().get("model", "")),
+            training={"departures": source.departures()},
+        )
+        return cls(config, config.build_network(), source, None, device)
+
+    @property
+    def is_trained(self) -> bool:
+        return self.config.network["name"] != "zero_shot"
+
+    @property
+    def reads_captions(self) -> bool:
+        return self.network.reads_captions or bool(self.base and self.base.reads_captions)
+
+    @cached_property
+    def zero_shot(self) -> Model:
+        if not self.is_trained:
+            return self
+        return self.of_detector(self.source, self.config.sizes, self.device)
+
+    @cached_property
+    def by_example(self) -> Model:
+        """No network has learned examples, and their logits are on a scale of their own."""
+        changes = {"calibration": BY_EXAMPLE, "detection": BY_EXAMPLE}
+        return replace(self.zero_shot, config=self.zero_shot.config.model_copy(update=changes))
+
+    @property
+    def for_detection(self) -> Model:
+        """A network that learned free text knows which box is meant, and not which are objects."""
+        return self.zero_shot if Can.SCORE_REGIONS in self.source.can else self
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.config.classes, self.source)
+
+    @property
+    def detection(self) -> Calibration:
+        return self.config.detection or self.config.calibration
+
+    @property
+    def whole_detail(self) -> Detail:
+        """What it takes from a photo to ground any phrase."""
+        return self.config.detail | (self.base.whole_detail if self.base else NO_DETAIL)
+
+    def detail(self, detecting: bool) -> Detail:
+        """What the network takes from a photo besides its regions."""
+        is_tiled = detecting and not self.is_trained
+        return Detail(tiles=USUAL_TILES) if is_tiled else self.config.detail
+
+    @torch.inference_mode()
+    def instances(self, queries: Queries) -> Instances:
+        with autocast(self.config.precision, self.device):
+            return self.network.instances(queries.to(self.device))
 
     @torch.inference_mode()
     def outputs(self, queries: Queries) -> Outputs:
@@ -93,6 +170,8 @@ class Model:
     def set_precision(self, precision: EncoderPrecision) -> bool:
         """float32 holds for the network too. Says whether an encoder has such a setting."""
         parse(_Precision, {"precision": precision})
+        if self.base:
+            self.base.set_precision(precision)
         if precision == "float32":
             self.config.precision = "32-true"
         return self.source.set_precision(precision)
@@ -108,14 +187,19 @@ class Model:
 
     def save(self, folder: Path) -> None:
         with replacing(folder, durable=True) as partial:
-            write_tensors(partial / WEIGHTS, self.network.state_dict())
             if self.text_file:
                 # A link, so that a sweep's runs share one PCA projection on disk.
                 link_or_copy(self.text_file, partial / TEXT_STATE)
-            config = self.config.model_dump(mode="json")
             parts = {group: _export(p, group, partial) for group, p in self.source.parts.items()}
-            config |= {"features": self.source.gather(parts), "sizes": self.config.sizes._asdict()}
-            write_json(partial / CONFIG, config)
+            self._save_network(partial, self.source.gather(parts))
+
+    def _save_network(self, folder: Path, features: dict[str, Any]) -> None:
+        write_tensors(folder / WEIGHTS, self.network.state_dict())
+        changes: dict[str, Any] = {"features": features, "sizes": self.config.sizes._asdict()}
+        changes |= {"format_version": FORMAT_VERSION, "has_base": self.base is not None}
+        write_json(folder / CONFIG, self.config.model_dump(mode="json") | changes)
+        if self.base:
+            self.base._save_network(folder / BASE, features)
 
 
 def load_model(folder: Path, runtime: Runtime) -> Model:
@@ -124,8 +208,6 @@ def load_model(folder: Path, runtime: Runtime) -> Model:
         folder = folder / "model"
     config = read_config(folder)
     try:
-        network = config.build_network()
-        _load_weights(network, read_tensors(folder / WEIGHTS))
         source = FEATURES.build(config.features).place(runtime)
         for group, part in source.parts.items():
             _point_at_own_files(part, folder)
@@ -137,11 +219,25 @@ def load_model(folder: Path, runtime: Runtime) -> Model:
             if tensors_digest(state) != config.text_state:
                 raise DamagedFileError(f"{text_file} belongs to another model.")
             source.load_state(state)
+        return _load_networks(folder, config, source, text_file, runtime.device)
     except DamagedFileError as error:
         raise DamagedFileError(f"{error} Copy the model folder again, or retrain.") from error
     except CiteError as error:
         raise CiteError(f"{folder / CONFIG}: {error}") from error
-    return Model(config, network.eval().to(runtime.device), source, text_file, runtime.device)
+
+
+def _load_networks(
+    folder: Path,
+    config: ModelConfig,
+    source: FeatureSource,
+    text_file: Path | None,
+    device: torch.device,
+) -> Model:
+    network, base = config.build_network(), None
+    _load_weights(network, read_tensors(folder / WEIGHTS))
+    if config.has_base:
+        base = _load_networks(folder / BASE, read_config(folder / BASE), source, text_file, device)
+    return Model(config, network.eval().to(device), source, text_file, device, base)
 
 
 def own_copy(folder: Path, group: str) -> Path:

@@ -4,7 +4,7 @@ import json
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
@@ -15,10 +15,11 @@ from cite import ranks
 from cite.boxes import best_iou, iou
 from cite.datasets import Sample
 from cite.features import Can
-from cite.grounding.absence import donors
+from cite.grounding.absence import donors, verdicts
 from cite.grounding.metrics import RECALL_RANKS, Tally, judge, top_hits, whole_photo_hits
+from cite.grounding.routing import Grounded
 from cite.grounding.saved import Model
-from cite.model import Answers, Outputs, Queries, decode
+from cite.model import Answers, Queries, decode
 from cite.model.zero_shot import ZeroShotNetwork
 from cite.pipeline.batches import FeatureSplit
 from cite.runtime import progress
@@ -34,7 +35,7 @@ type Record = dict[str, Any]
 class ScoredBatch(NamedTuple):
     measures: dict[str, Tensor]  # to count
     columns: dict[str, list]  # to write
-    presence_logits: list[float]
+    verdicts: list[tuple[float, bool]]
     texts: list[str]
     seconds: float
 
@@ -46,7 +47,7 @@ class Scores:
     unknown_words: Counter[str] = field(default_factory=Counter)
     unknown_phrases: int = 0  # those with no known word
     seconds: float = 0.0  # in the network
-    presence: list[tuple[float, bool]] = field(default_factory=list)  # for `measure_absence`
+    presence: list[tuple[Any, bool]] = field(default_factory=list)  # for `measure_absence`
     examples: dict[bool, list[tuple[Sample, Record]]] = field(
         default_factory=lambda: {True: [], False: []}
     )
@@ -73,16 +74,17 @@ def score_split(
     def score(places: list[int]) -> ScoredBatch:
         queries = split.queries(places)
         started = time.perf_counter()
-        outputs = model.outputs(queries)
-        answers = model.decode(outputs, max(RECALL_RANKS))
+        grounded = Grounded.of(model, queries)
+        answers = grounded.answers(max(RECALL_RANKS))
         seconds = time.perf_counter() - started
         absent = [not phrase.boxes for sample in split.samples(places) for phrase in sample.phrases]
-        measures, columns = _measure(model, queries, outputs, answers, torch.tensor(absent))
+        measures, columns = _measure(model, queries, grounded, answers, torch.tensor(absent))
         if detector:
             detected = queries if detector is split else detector.queries(places)
-            measures["detector"] = top_hits(decode(ZeroShotNetwork()(detected)), queries.targets)
+            whole = replace(detected, photos=[photo.untiled() for photo in detected.photos])
+            measures["detector"] = top_hits(decode(ZeroShotNetwork()(whole)), queries.targets)
         texts = [queries.texts[row] for row in queries.phrase_of.tolist()]
-        return ScoredBatch(measures, columns, outputs.presence.tolist(), texts, seconds)
+        return ScoredBatch(measures, columns, verdicts(answers), texts, seconds)
 
     scores, judged = Scores(), donors(split)
     batches = list(split.scoring_batches())
@@ -105,7 +107,7 @@ def score_split(
             scores.count(sample, {name: values[own] for name, values in measures.items()})
             if place in judged:
                 present = (bool(phrase.boxes) for phrase in sample.phrases)
-                scores.presence += zip(batch.presence_logits[own], present, strict=True)
+                scores.presence += zip(batch.verdicts[own], present, strict=True)
             records = list(_records(sample, list(islice(rows, len(sample.phrases)))))
             predictions.writelines(json.dumps(record) + "\n" for record in records)
             scores.keep_example(sample, records)
@@ -118,7 +120,7 @@ def score_split(
 
 
 def _measure(
-    model: Model, queries: Queries, outputs: Outputs, answers: Answers, absent: Tensor
+    model: Model, queries: Queries, grounded: Grounded, answers: Answers, absent: Tensor
 ) -> tuple[dict[str, Tensor], dict[str, list]]:
     def describe(answers: Answers, suffix: str = "") -> dict[str, list]:
         return {
@@ -131,8 +133,8 @@ def _measure(
     columns["presence"] = answers.presence.tolist()
     if Can.ENCODE_PHOTOS in model.source.can:
         measures["whole_photo"] = whole_photo_hits(queries)
-    if model.network.reads_captions:
-        captioned = model.decode(outputs.with_captions()) if any(queries.captions) else answers
+    if model.reads_captions:
+        captioned = grounded.answers(captions=True) if any(queries.captions) else answers
         measures["with_caption"] = top_hits(captioned, queries.targets)
         if any(queries.captions):
             columns |= describe(captioned, "_with_caption")
@@ -141,7 +143,7 @@ def _measure(
         if name.startswith(MODEL_MEASURES):
             measures[name] = measures[name] | (absent & ~answers.present)
     measures["oracle"] |= absent
-    weights = model.concept_weights(queries).double().round(decimals=4)
+    weights = grounded.of_each(Model.concept_weights).double().round(decimals=4)
     return measures, columns | {
         "correct": measures["accuracy"].tolist(),
         "concept_weights": weights.tolist(),

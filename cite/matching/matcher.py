@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cite.errors import CiteError, PhotoError, catching
 from cite.grounding.detectors import DEFAULT_DETECTOR, Finder, load_finder
-from cite.grounding.grounder import check_text
+from cite.grounding.questions import check_text
 from cite.images import PhotoLike, photo_size
 from cite.matching.chat import Endpoint, LocalModel
 from cite.matching.default import Calibrated

@@ -1,12 +1,14 @@
 """Plain `nn.Module`s and functions: networks, assignments, criteria and decoding."""
 
-from cite.model import ranker, similarity, zero_shot
+from cite.model import instances, ranker, similarity, zero_shot
 from cite.model.assignments import ASSIGNMENTS, Assigner, Assignment, TrainingPhrases
 from cite.model.base import NETWORKS, Architecture, Criterion, Losses, Network
 from cite.model.decoding import Answers, Calibration, decode
-from cite.model.records import Outputs, Pairs, Queries, Sizes
+from cite.model.detection import Detected, decode_instances
+from cite.model.records import Instances, Outputs, Pairs, Queries, Sizes
 
 __all__ = ["ASSIGNMENTS", "Assigner", "Assignment", "TrainingPhrases"]
 __all__ += ["NETWORKS", "Architecture", "Criterion", "Losses", "Network"]
 __all__ += ["Answers", "Calibration", "Outputs", "Pairs", "Queries", "Sizes", "decode"]
-__all__ += ["ranker", "similarity", "zero_shot"]
+__all__ += ["Detected", "Instances", "decode_instances"]
+__all__ += ["instances", "ranker", "similarity", "zero_shot"]

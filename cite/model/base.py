@@ -10,10 +10,13 @@ from cite.abilities import Can
 from cite.boxes import best_iou
 from cite.model.assignments import Assigner, Assignment
 from cite.model.losses import ranking_loss
-from cite.model.records import Outputs, Queries, Sizes
+from cite.model.records import Instances, Outputs, Queries, Sizes
 from cite.registry import Component, Registry
 
 type Losses = dict[str, Tensor]  # by name, each already weighted; training minimises their sum
+# A training batch: `Queries`; sampled `Pairs`; `Queries` that ask each photo for every class; or
+# none, for a network with nothing to learn.
+type TrainsOn = Literal["queries", "pairs", "instances"] | None
 
 
 class Network(nn.Module, ABC):
@@ -22,6 +25,12 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def forward(self, queries: Queries) -> Outputs:
         """Each query's candidates. `decode` turns them into answers."""
+
+    def instances(self, queries: Queries) -> Instances:
+        """Each query's candidates for `decode_instances`, which turns them into a box an object."""
+        outputs = self(queries)
+        logits = outputs.logits - outputs.logits.amax(1, keepdim=True) + outputs.presence[:, None]
+        return Instances(outputs.boxes, logits, has_groups=True)
 
     def forward_training(self, batch: Any) -> Any:
         """What the criterion takes, if that is more than `forward` gives."""
@@ -40,6 +49,13 @@ class Network(nn.Module, ABC):
         return False
 
 
+def decayed(network: nn.Module, decay: float) -> list[dict[str, Any]]:
+    """Parameter groups with weight decay on the matrices alone."""
+    matrices = [weight for weight in network.parameters() if weight.ndim > 1]
+    vectors = [weight for weight in network.parameters() if weight.ndim <= 1]
+    return [{"params": matrices, "weight_decay": decay}, {"params": vectors, "weight_decay": 0.0}]
+
+
 class Criterion:
     """The probability of a query's candidates should fall on those that hit its target."""
 
@@ -54,8 +70,7 @@ class Architecture(Component):
     l1: float = Field(default=5e-5, ge=0)  # lambda, on the concept logits
     dropout: float = Field(default=0.0, ge=0, lt=1)
 
-    # A training batch: `Queries`, sampled `Pairs`, or none for a network with nothing to learn.
-    trains_on: ClassVar[Literal["queries", "pairs"] | None] = "queries"
+    trains_on: ClassVar[TrainsOn] = "queries"
     starts_well: ClassVar[bool] = False  # if so, the untrained network competes for best on val
 
     @abstractmethod

@@ -9,11 +9,11 @@ from torch.nn import functional as F
 
 from cite.abilities import Can
 from cite.model.assignments import Assigner, Assignment
-from cite.model.base import NETWORKS, Architecture, Criterion, Network
+from cite.model.base import NETWORKS, Architecture, Criterion, Network, decayed
 from cite.model.captions import JointScorer, find_mentions
 from cite.model.criteria import RankerCriterion
 from cite.model.layers import Block, BoxAttention, ConceptEmbeddings, fuse, mlp, silent
-from cite.model.records import Outputs, Queries, RankerOutputs, Sizes
+from cite.model.records import Instances, Outputs, Queries, RankerOutputs, Sizes
 from cite.model.shortlist import (
     CUES,
     GEOMETRY,
@@ -217,6 +217,12 @@ class RankerNetwork(Network):
             caption_logits=None if joint is None else joint.log_softmax(1),
         )
 
+    def instances(self, queries: Queries) -> Instances:
+        """From the first correction: the second ranks boxes around a phrase's objects together."""
+        found = self.detect(queries, self.embed(queries), queries.photo_of, queries.phrase_of)
+        logits = found.logits - found.logits.amax(1, keepdim=True) + found.presence[:, None]
+        return Instances(queries.proposals()[0], logits, has_groups=True)
+
     def forward_training(self, batch: Queries) -> RankerOutputs:
         photo_of, phrase_of, pair_of = batch.distinct()
         embedded = self.embed(batch)
@@ -240,9 +246,7 @@ class RankerNetwork(Network):
         return self.settings.voting and bool(self.classifier.weight.any())
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        matrices = [weight for weight in self.parameters() if weight.ndim > 1]
-        vectors = [weight for weight in self.parameters() if weight.ndim <= 1]
-        return [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
+        return decayed(self, 0.1)
 
 
 def _rows(table: Tensor, first: Tensor, second: Tensor) -> Tensor:

@@ -177,6 +177,19 @@ class Outputs(NamedTuple):
         return cls(boxes, F.logsigmoid(logits), logits.amax(1))
 
 
+class Instances(NamedTuple):
+    """C candidates for each query, each judged by itself."""
+
+    boxes: Tensor  # (Q, C, 4) pixels
+    logits: Tensor  # (Q, C): of being one of the phrase's objects; -inf pads
+    has_groups: bool = False  # whether the network also rewards a box around several objects
+
+    def best_stands_for_presence(self) -> Outputs:
+        """So that each box's score is its own probability."""
+        best = self.logits.amax(1)
+        return Outputs(self.boxes, F.logsigmoid(self.logits) - F.logsigmoid(best)[:, None], best)
+
+
 class PairLogits(NamedTuple):
     """One network's opinion of a batch of `Pairs`."""
 

@@ -13,7 +13,7 @@ from cite.abilities import Can
 from cite.boxes import spatial_features
 from cite.errors import CiteError
 from cite.model.assignments import Assigner, Assignment, Learned
-from cite.model.base import NETWORKS, Architecture, Criterion, Network
+from cite.model.base import NETWORKS, Architecture, Criterion, Network, TrainsOn
 from cite.model.criteria import PairCriterion
 from cite.model.layers import Block, ConceptEmbeddings
 from cite.model.records import Outputs, PairLogits, Pairs, Queries, Sizes
@@ -33,7 +33,7 @@ class Similarity(Architecture):
     # embedding, and "separate" gives each concept a whole network.
     layout: Literal["conditional", "wider", "deeper", "separate"] = "conditional"
 
-    trains_on: ClassVar[Literal["queries", "pairs"] | None] = "pairs"
+    trains_on: ClassVar[TrainsOn] = "pairs"
 
     def criterion(self, assigner: Assigner) -> Criterion:
         return PairCriterion(assigner, self.l1)

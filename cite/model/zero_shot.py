@@ -1,18 +1,20 @@
 """The untrained detector, as a network with no parameters."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 from cite.abilities import Can
+from cite.boxes import area
 from cite.model.assignments import Assignment, ByHash
-from cite.model.base import NETWORKS, Architecture, Network
-from cite.model.records import Outputs, Queries, Sizes
+from cite.model.base import NETWORKS, Architecture, Network, TrainsOn
+from cite.model.records import Instances, Outputs, Queries, Sizes
 from cite.model.shortlist import dot_with_regions
 from cite.phrases import Phrases
 
+NOTHING = -1e4  # the logit of an empty box
 NEEDS_DETECTOR = "model={} needs a detector's features. Use recipe=detector, or another model."
 
 
@@ -26,7 +28,7 @@ def detector_logits(
 
 @NETWORKS.register("zero_shot")
 class ZeroShot(Architecture):
-    trains_on: ClassVar[Literal["queries", "pairs"] | None] = None
+    trains_on: ClassVar[TrainsOn] = None
 
     def build(self, sizes: Sizes, assignment: Assignment) -> Network:
         return ZeroShotNetwork()
@@ -40,10 +42,11 @@ class ZeroShotNetwork(Network):
         super().__init__()
         self.assigner = ByHash(1, 0)
 
-    def forward(self, queries: Queries) -> Outputs:
-        """The best box stands for the phrase's presence, so each score is the detector's own."""
-        features = torch.stack([photo.features for photo in queries.photos]).float()
+    def instances(self, queries: Queries) -> Instances:
+        features = pad_sequence([photo.features for photo in queries.photos], True).float()
         logits = detector_logits(queries.phrases, features, queries.photo_of, queries.phrase_of)
-        best = logits.amax(1)
-        relative = F.logsigmoid(logits) - F.logsigmoid(best)[:, None]
-        return Outputs(queries.proposals()[0], relative, best)
+        boxes, _ = queries.proposals()
+        return Instances(boxes, logits.where(area(boxes) > 0, NOTHING), has_groups=True)
+
+    def forward(self, queries: Queries) -> Outputs:
+        return self.instances(queries).best_stands_for_presence()

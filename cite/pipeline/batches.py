@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from cite.regions import Regions
 
 SCORING_BATCH = 400  # phrases
 MAX_PHOTOS = 32  # in a batch that holds all their regions; it bounds the memory
+DETAILED_PHOTOS = 4  # the same, if they may have tiles and pixels
 
 
 @dataclass
@@ -40,14 +41,24 @@ class FeatureSplit:
     def queries(self, places: Sequence[int]) -> Queries:
         return build_queries(list(map(self.regions, places)), self.samples(places), self.phrases)
 
+    def with_phrases(self) -> FeatureSplit:
+        """Without the photos that nothing is asked of."""
+        places = np.flatnonzero(self.photos.samples.phrase_counts)
+        if len(places) == len(self):
+            return self
+        photos = replace(self.photos, unreadable=[s for s in self.photos.unreadable if s.phrases])
+        photos.keep(places)
+        return FeatureSplit(photos, lambda place: self.regions(int(places[place])), self.phrases)
+
     def feature_sizes(self) -> Sizes:
-        queries = self.queries([0])
+        queries = self.with_phrases().queries([0])
         parts = queries.photos[0].features, queries.phrases.embeddings, queries.phrases.keys
         return Sizes(*(values.shape[1] for values in parts))
 
-    def scoring_batches(self) -> Iterator[list[int]]:
-        count = batch_count(len(self), self.phrase_count, SCORING_BATCH, MAX_PHOTOS)
-        return (part.tolist() for part in np.array_split(np.arange(len(self)), count))
+    def scoring_batches(self, most_photos: int = MAX_PHOTOS) -> Iterator[list[int]]:
+        count = batch_count(len(self), self.phrase_count, SCORING_BATCH, most_photos)
+        parts = np.array_split(np.arange(len(self)), max(1, count))
+        return (part.tolist() for part in parts if len(part))
 
 
 def batch_count(photos: int, phrases: float, size: int, max_photos: float = math.inf) -> int:

@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -37,6 +37,7 @@ class Samples:
     path: Path
     spans: np.ndarray  # (photos, 4): a line's offset, length, number of phrases and member
     origins: tuple[str, ...] = ("",)  # the members' names
+    restated: Callable[[Sample], Sample] | None = None  # changes each sample as it is read
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -46,7 +47,8 @@ class Samples:
         with self.path.open("rb") as file:
             file.seek(start)
             photo, name, size, phrases, *rest = json.loads(file.read(length))
-        return Sample(photo, name, size and tuple(size), [Phrase(*row) for row in phrases], *rest)
+        sample = Sample(photo, name, size and tuple(size), [Phrase(*row) for row in phrases], *rest)
+        return self.restated(sample) if self.restated else sample
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[position] for position in range(len(self)))
@@ -72,6 +74,11 @@ class Samples:
 
     def select(self, chosen: np.ndarray) -> Samples:
         return replace(self, spans=self.spans[chosen])
+
+    def restating(self, change: Callable[[Sample], Sample]) -> Samples:
+        changed = replace(self, spans=self.spans.copy(), restated=change)
+        changed.phrase_counts[:] = [len(sample.phrases) for sample in changed]
+        return changed
 
 
 @dataclass

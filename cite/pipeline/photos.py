@@ -36,13 +36,19 @@ class Photos:
         self.samples, self.digests = self.samples.select(chosen), self.digests[chosen]
 
 
-def listed_photos(dataset: Dataset, index: Index, split: str) -> Photos:
-    """The photos with phrases; of the train split, the seeded share that the user asked for."""
+def listed_photos(dataset: Dataset, index: Index, split: str, backgrounds: bool = False) -> Photos:
+    """The photos with phrases; of the train split, the seeded share that the user asked for.
+
+    `backgrounds` adds those whose labels say that they show no object.
+    """
     if split not in index.splits:
         found = ", ".join(index.splits) or "none"
         raise CiteError(f"{dataset.label} has no {split} split (it has: {found}).")
     samples = index.splits[split]
-    samples = samples.select(samples.phrase_counts > 0)
+    listed = samples.phrase_counts > 0
+    if backgrounds:
+        listed[~listed] = [sample.exhaustive for sample in samples.select(~listed)]
+    samples = samples.select(listed)
     if split == "train":
         chosen = np.zeros(len(samples), bool)
         for origin, places in samples.places_by_origin().items():
@@ -83,9 +89,12 @@ def identify_photos(dataset: Dataset, photos: Photos) -> None:
         try:
             size = photo_size(path)
             if sample.size and not same_shape(size, sample.size):
+                turned = same_shape(size[::-1], sample.size)
                 raise PhotoError(
                     f"{path} is {size[0]} x {size[1]}, but its boxes were drawn on a photo of "
                     f"{sample.size[0]} x {sample.size[1]}."
+                    + " Its EXIF tag may turn it, which the labelling tool ignored."
+                    * turned
                 )
             photos.digests[place] = file_digest(path)
             photos.faulty_boxes.update(kind for kind, _ in box_faults(sample, sample.size or size))

@@ -2,10 +2,11 @@
 
 import logging
 import random
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
+from threading import Lock
 
 import numpy as np
 from filelock import FileLock
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 CORPUS_PHRASES = 100_000
 CORPUS_SENTENCES = 200_000
 TABLE_PHRASES = 100_000  # a split; at 6,000 values each, 1.2 GB on disk
+RECENT_PHRASES = 10_000
 CHUNK = 2048
 
 
@@ -61,6 +63,27 @@ class PhraseStore:
         ]
         places = {text: place for place, text in enumerate(chain(*by_chunk.values()))}
         return Phrases.concatenate(parts)[[places[text] for text in canonical]]
+
+
+class RecentPhrases(PhraseStore):
+    """Keeps what it has encoded last. Threads may share it."""
+
+    def __init__(self, source: FeatureSource) -> None:
+        super().__init__(source)
+        self.recent: OrderedDict[str, Phrases] = OrderedDict()
+        self.lock = Lock()
+
+    def features(self, canonical: Sequence[str]) -> Phrases:
+        with self.lock:
+            if new := list(dict.fromkeys(text for text in canonical if text not in self.recent)):
+                encoded = self.encode(new)
+                self.recent |= {text: encoded[[row]] for row, text in enumerate(new)}
+            rows = [self.recent[text] for text in canonical]
+            for text in canonical:
+                self.recent.move_to_end(text)
+            while len(self.recent) > RECENT_PHRASES:
+                self.recent.popitem(last=False)
+        return Phrases.concatenate(rows)
 
 
 def phrase_table(source: FeatureSource, state: str, samples: Samples, cache: Cache) -> PhraseStore:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +16,11 @@ from cite.errors import DamagedFileError
 from cite.features import Can, FeatureSource
 from cite.images import read_photo
 from cite.pipeline.cache import Cache, Storage, entry_path, pack_regions, read_entry, unpack_regions
+from cite.pipeline.detail import encode_detail, with_detail
 from cite.pipeline.lazy_photo import LazyPhoto
 from cite.regions import Regions
 from cite.storage import Tensors, digest, read_tensors, tensors_digest, write_tensors
+from cite.tiles import NO_DETAIL, Detail
 
 
 class Request(NamedTuple):
@@ -33,7 +35,11 @@ def live_regions(source: FeatureSource, photo: LazyPhoto, storage: Storage) -> R
     return unpack_regions(pack_regions(source.encode_photo(photo.read(), photo.name), storage))
 
 
-def open_store(source: FeatureSource, cache: Cache, storage: Storage) -> RegionStore:
+def open_store(
+    source: FeatureSource, cache: Cache, storage: Storage, detail: Detail = NO_DETAIL
+) -> RegionStore:
+    if detail != NO_DETAIL:
+        return DetailStore(source, cache, storage, detail)
     return (BoxStore if Can.ENCODE_BOXES in source.can else RegionStore)(source, cache, storage)
 
 
@@ -56,18 +62,22 @@ class RegionStore:
     def of_photo(self, photo: LazyPhoto) -> Regions:
         """For a photo outside any data set."""
         if photo.digest is None:
-            return live_regions(self.source, photo, self.storage)
+            return self._live(photo)
         request = Request(Sample(photo.name, "", None, []), Path(), photo.digest, False)
         entries = self._look_up(request, verify=True) or self.compute(request, photo=photo.read())
-        return unpack_regions(entries[0])
+        return self._unpack(entries)
+
+    def _live(self, photo: LazyPhoto) -> Regions:
+        return live_regions(self.source, photo, self.storage)
 
     def get(self, request: Request) -> Regions:
         """The regions in the annotated size, for a request that `has` or `compute` has seen."""
         entries = self._look_up(request, verify=False) or self.compute(request)
-        regions = unpack_regions(entries[0])
-        for truth in entries[1:]:
-            regions = regions.joined(unpack_regions(truth))
+        regions = self._unpack(entries)
         return regions.resized(request.sample.size or regions.size)
+
+    def _unpack(self, entries: list[Tensors]) -> Regions:
+        return reduce(Regions.joined, map(unpack_regions, entries))
 
     def has(self, request: Request) -> bool:
         return self._look_up(request, verify=True) is not None
@@ -95,6 +105,40 @@ class RegionStore:
 
     def _read(self, request: Request, verify: bool) -> list[Tensors]:
         return [read_tensors(entry_path(self.group, request.digest), verify)]
+
+
+@dataclass
+class DetailStore(RegionStore):
+    """Keeps a photo's tiles and pixels in a second entry, so that every model shares the first."""
+
+    detail: Detail
+
+    @cached_property
+    def detail_group(self) -> Path:
+        return self.cache.group("detail", self.settings | self.detail.model_dump())
+
+    def compute(
+        self, request: Request, write: bool = True, photo: Image.Image | None = None
+    ) -> list[Tensors]:
+        photo = photo or read_photo(request.path)
+        kept = self.storage != "none"
+        whole = read_entry(entry_path(self.group, request.digest)) if kept else None
+        whole = whole or super().compute(request, write, photo)[0]
+        entry = encode_detail(self.source, photo, self.detail, self.storage)
+        if write and kept:
+            write_tensors(entry_path(self.detail_group, request.digest), entry)
+        return [whole, entry]
+
+    def _live(self, photo: LazyPhoto) -> Regions:
+        entry = encode_detail(self.source, photo.read(), self.detail, self.storage)
+        return with_detail(super()._live(photo), entry)
+
+    def _read(self, request: Request, verify: bool) -> list[Tensors]:
+        path = entry_path(self.detail_group, request.digest)
+        return [*super()._read(request, verify), read_tensors(path, verify)]
+
+    def _unpack(self, entries: list[Tensors]) -> Regions:
+        return with_detail(unpack_regions(entries[0]), entries[1])
 
 
 class BoxStore(RegionStore):

@@ -18,15 +18,18 @@ from cite.pipeline.photos import Photos, find_photos, identify_photos, listed_ph
 from cite.pipeline.phrase_store import PhraseStore, phrase_table
 from cite.pipeline.region_store import RegionStore, open_store
 from cite.regions import Regions
+from cite.tiles import NO_DETAIL, Detail
 
 log = logging.getLogger(__name__)
 
 
-def open_photos(dataset: Dataset, index: Index, splits: Sequence[str]) -> dict[str, Photos]:
+def open_photos(
+    dataset: Dataset, index: Index, splits: Sequence[str], backgrounds: bool = False
+) -> dict[str, Photos]:
     """List and check the splits' photos. This is quick, and encodes nothing."""
     for note, count in index.notes.items():
         log.info(f"Annotations: {count:,} {note}")
-    opened = {split: listed_photos(dataset, index, split) for split in splits}
+    opened = {split: listed_photos(dataset, index, split, backgrounds) for split in splits}
     if dataset.has_photos:
         for step in (find_photos, identify_photos):
             for photos in opened.values():
@@ -37,7 +40,7 @@ def open_photos(dataset: Dataset, index: Index, splits: Sequence[str]) -> dict[s
 
 def require_photos(dataset: Dataset, opened: dict[str, Photos]) -> None:
     for split, photos in opened.items():
-        if not len(photos.samples):
+        if not photos.samples.phrase_counts.any():
             raise CiteError(f"{dataset.label} has no usable photo with a phrase in {split}.")
 
 
@@ -57,6 +60,7 @@ def join_features(
     cache: Cache,
     storage: Storage,
     truth_in_train: bool = False,
+    detail: Detail = NO_DETAIL,
 ) -> dict[str, FeatureSplit]:
     """Encode whatever the cache lacks. `text_state` is a digest of the source's fitted state."""
     require_fit(dataset, source)
@@ -70,7 +74,7 @@ def join_features(
             )
             for split, photos in opened.items()
         }
-    store = open_store(source, cache, storage)
+    store = open_store(source, cache, storage, detail)
     add_truth = truth_in_train and Can.ENCODE_BOXES in source.can
     with_truth = {split: add_truth and split == "train" for split in opened}
     extract(dataset, store, [(photos, with_truth[split]) for split, photos in opened.items()])

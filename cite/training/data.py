@@ -16,13 +16,15 @@ from cite import ranks
 from cite.datasets import Dataset
 from cite.errors import CiteError
 from cite.model import Pairs, Queries
-from cite.pipeline.batches import MAX_PHOTOS, FeatureSplit, batch_count
+from cite.pipeline.batches import DETAILED_PHOTOS, MAX_PHOTOS, FeatureSplit, batch_count
 from cite.pipeline.index import Samples
 from cite.training.resident import ResidentFeatures, room_on
 from cite.training.sampling import sample_pairs
 from cite.training.settings import Experiment, Sampling
 
 MAX_WORKERS = 12
+# An epoch of the instance head repeats few photos up to so many: its refiner needs the steps.
+EPOCH_PHOTOS, MOST_REPEATS = 400, 25
 
 Plan = tuple[list[int], int]  # a batch's photos, and the seed for its negatives
 
@@ -114,6 +116,11 @@ class GroundingData(LightningDataModule):
         shares = epoch_shares(experiment.dataset, train.photos.samples)
         photos, phrases = sum(s.photos for s in shares), sum(s.phrases for s in shares)
         batches = batch_count(photos, phrases, optimisation.batch_size, most_photos)
+        if head := experiment.head:
+            repeats = min(max(1, EPOCH_PHOTOS / photos), MOST_REPEATS)
+            shares = [share._replace(photos=round(repeats * share.photos)) for share in shares]
+            batches = math.ceil(sum(share.photos for share in shares) / head.photos)
+        self.val_photos = DETAILED_PHOTOS if head else MAX_PHOTOS
         self.plans = EpochPlans(shares, batches, experiment.seed)
 
     def train_dataloader(self) -> DataLoader:
@@ -129,7 +136,7 @@ class GroundingData(LightningDataModule):
 
     def val_dataloader(self) -> DataLoader:
         # A rank with no photos still needs a batch, or Lightning would skip its hooks.
-        batches = ranks.share(list(self.val.split.scoring_batches())) or [[]]
+        batches = ranks.share(list(self.val.split.scoring_batches(self.val_photos))) or [[]]
         return DataLoader(self.val, batch_size=None, sampler=[(places, 0) for places in batches])
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:

@@ -10,10 +10,13 @@ from cite.grounding.evaluation import Evaluation
 from cite.grounding.loading import open_model
 from cite.grounding.saved import Model
 from cite.model import ASSIGNMENTS, NETWORKS, Architecture
+from cite.model.instances import InstanceHead
 from cite.pipeline.cache import Cache
+from cite.pipeline.index import open_index
 from cite.pipeline.splits import require_fit
 from cite.registry import parse
 from cite.runtime import Runtime
+from cite.training.classes import are_classes
 from cite.training.config import Config
 from cite.training.options import EvaluateOptions, TrainOptions
 from cite.training.settings import Experiment
@@ -22,16 +25,40 @@ TRAINING_ONLY = TrainOptions.model_fields.keys() - EvaluateOptions.model_fields.
 SAVED_GROUPS = ("features", "model", "assign", "system")  # besides the source's own
 
 
+def suited_to_labels(config: Config, recorded: str | None) -> Config:
+    """The detector recipe trains the instance head on classes, and the ranker on free text.
+
+    `recorded` is the network of a run that is being continued.
+    """
+    values, own = config.values, InstanceHead.defaults()
+    settings = {key.partition(".")[2] for key in config.typed_in("model", "system")}
+    if values["model"]["name"] != "ranker" or not settings <= own.keys() - {"name"}:
+        return config
+    if recorded is None and "optim.batch_size" not in config.typed:
+        options = _options(config)
+        train = open_index(DATASETS.build(options.dataset), Cache(options.cache_dir)).splits
+        recorded = "instances" if "train" in train and are_classes(train["train"]) else None
+    if recorded != "instances":
+        return config
+    chosen = own | {key: values["model"][key] for key in settings} | {"name": "instances"}
+    return config._replace(values=values | {"model": chosen})
+
+
+def _options(config: Config) -> TrainOptions:
+    return parse(TrainOptions, {k: v for k, v in config.values.items() if k not in ENCODER_GROUPS})
+
+
 def experiment_from(config: Config) -> Experiment:
-    own = {key: value for key, value in config.values.items() if key not in ENCODER_GROUPS}
-    options = parse(TrainOptions, own)
+    options = _options(config)
     cache = Cache(options.cache_dir)
     runtime = cache.runtime(options.trainer.device())
     dataset = DATASETS.build(options.dataset)
     architecture, parent = NETWORKS.build(options.model), None
     if options.init_from:
         parent = _parent(options.init_from, architecture, config, runtime)
-        architecture, source = parent.config.architecture(), parent.source
+        source = parent.source
+        if architecture.trains_on != "instances":
+            architecture = parent.config.architecture()
     else:
         source = _source(config).place(runtime)
 
@@ -46,6 +73,8 @@ def experiment_from(config: Config) -> Experiment:
         )
     if architecture.trains_on != "pairs":
         _refuse(config.typed_in("sampling"), f"model={architecture.name} samples no pairs")
+    if architecture.trains_on == "instances" and "optim.batch_size" in config.typed:
+        _refuse(["optim.batch_size"], "model=instances takes model.photos photos in a batch")
     if options.optim.backbone_lr:
         source.backbone()
     if options.optim.schedule == "cosine" and (options.trainer.max_epochs or 0) < 0:
@@ -84,7 +113,15 @@ def _source(config: Config) -> FeatureSource:
 
 def _parent(name: str, recipes_own: Architecture, config: Config, runtime: Runtime) -> Model:
     parent = open_model(name, runtime)
-    _keep_saved(parent, config, SAVED_GROUPS, "init_from keeps the saved network and features")
+    # The instance head is a new network beside the saved one.
+    is_new = recipes_own.trains_on == "instances"
+    kept = ("features",) if is_new else SAVED_GROUPS
+    _keep_saved(parent, config, kept, "init_from keeps the saved network and features")
+    if parent.config.architecture().trains_on == "instances" and not is_new:
+        raise CiteError(
+            f"init_from={name} learned classes, and cannot go on to free text. Start from the "
+            "bundled model, or add model=instances to take these phrases as classes."
+        )
     on_detector = Can.SCORE_REGIONS in parent.config.architecture().needs()
     if on_detector != (Can.SCORE_REGIONS in recipes_own.needs()):
         recipe = "detector" if on_detector else "paper"

@@ -76,7 +76,13 @@ def fit(
     data = GroundingData(train, val, experiment)
     if experiment.trainer.get("max_epochs") is None:
         trainer.fit_loop.max_epochs = experiment.optimisation.epochs_for(len(data.plans))
-    module = GroundingModule(network.train(), criterion, experiment.optimisation, experiment.seed)
+    module = GroundingModule(
+        network.train(),
+        criterion,
+        experiment.optimisation,
+        experiment.seed,
+        experiment.head is not None,
+    )
     resume = None
     if isinstance(saver := trainer.checkpoint_callback, EachEpoch):
         saver.splits = train.photos, val.photos

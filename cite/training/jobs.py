@@ -12,13 +12,13 @@ import torch
 
 from cite import ranks
 from cite.errors import CiteError
-from cite.grounding.run_folder import METRICS, claim, with_recorded_vectors
+from cite.grounding.run_folder import METRICS, as_recorded, claim, recorded_settings
 from cite.logs import reporting
 from cite.registry import parse
 from cite.storage import write_json
 from cite.training import launch
 from cite.training.config import Config, Task, import_plugins
-from cite.training.experiment import evaluation_from, experiment_from
+from cite.training.experiment import evaluation_from, experiment_from, suited_to_labels
 from cite.training.options import TrainerOptions
 
 
@@ -62,8 +62,9 @@ def run_job(task: Task, config: Config, folder: Path, in_sweep: bool = False) ->
 
         from cite.training.run import train  # Lightning is slow to import
 
-        if "text.vectors" not in config.typed:
-            config = config._replace(values=with_recorded_vectors(config.values, folder))
+        recorded = recorded_settings(folder)
+        config = config._replace(values=as_recorded(config.values, recorded, config.typed))
+        config = suited_to_labels(config, recorded.get("model.name"))
         ranks.on_main(lambda: stack.enter_context(claim(folder, config.values)))
         return Run(folder, train(replace(experiment_from(config), cluster=cluster), folder))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from itertools import chain
 from statistics import fmean
 from typing import Any, Literal
 
@@ -12,8 +13,10 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from cite import ranks
 from cite.boxes import area
+from cite.grounding.average_precision import LOWEST_SCORE, Answered, InstanceTally, judge_instances
 from cite.grounding.metrics import top_hits
-from cite.model import Criterion, Network, Pairs, Queries, decode
+from cite.model import Criterion, Network, Pairs, Queries, decode, decode_instances
+from cite.model.decoding import UNCALIBRATED
 from cite.storage import Tensors, digest
 from cite.training.settings import Optimisation
 
@@ -23,13 +26,20 @@ WARM_UP = 0.05  # of all steps, in the cosine schedule
 
 class GroundingModule(LightningModule):
     def __init__(
-        self, network: Network, criterion: Criterion, optimisation: Optimisation, seed: int
+        self,
+        network: Network,
+        criterion: Criterion,
+        optimisation: Optimisation,
+        seed: int,
+        detects: bool = False,
     ) -> None:
         super().__init__()
         self.network = network
         self.criterion = criterion
         self.optimisation = optimisation
         self.seed = seed
+        self.detects = detects  # if so, val is judged by AP
+        self.answers: list[tuple[str, list[Answered]]] = []  # of each val photo, with its data set
         self.counts: Counter[tuple[str, str]] = Counter()  # by measure and data set
         self.stage: Literal["adam", "sgd"] = "adam"
         self.averaged: Any = None
@@ -91,6 +101,14 @@ class GroundingModule(LightningModule):
     def validation_step(self, queries: Queries | None, batch_index: int) -> None:
         if queries is None:
             return
+        if self.detects:
+            found = decode_instances(self.candidate.instances(queries), UNCALIBRATED, LOWEST_SCORE)
+            found = found._replace(confident=torch.zeros_like(found.confident))
+            for origin, answers in zip(
+                queries.origins, judge_instances(queries, found), strict=True
+            ):
+                self.answers.append((origin, answers))
+            return
         outputs, voting = self.candidate(queries), self.candidate.votes()
         counted = {
             # Absent phrases are judged by a threshold that is fitted only after training.
@@ -112,12 +130,21 @@ class GroundingModule(LightningModule):
             totals.update(counts)
         self.counts = Counter()
         shares = defaultdict(list)
+
+        def record(measure: str, origin: str, share: float) -> None:
+            shares[f"val/{measure}"].append(share)
+            if origin:
+                shares[f"val_{origin}/{measure}"].append(share)
+
         for (measure, origin), hits in totals.items():
             if measure != "phrases":
-                share = hits / max(1, totals["phrases", origin])
-                shares[f"val/{measure}"].append(share)
-                if origin:
-                    shares[f"val_{origin}/{measure}"].append(share)
+                record(measure, origin, hits / max(1, totals["phrases", origin]))
+        tallies: dict[str, InstanceTally] = defaultdict(InstanceTally)
+        for origin, answers in chain(*ranks.gather(self.answers)):
+            tallies[origin].photos.append(answers)
+        self.answers = []
+        for origin, tally in tallies.items():
+            record("ap", origin, tally.average_precision()["ap"] or 0.0)
         for name, found in shares.items():
             self.log(name, fmean(found), sync_dist=True, reduce_fx="max")
 

@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +12,29 @@ import torch
 from lightning import Trainer, seed_everything
 
 from cite import ranks
+from cite.errors import CiteError
 from cite.features import Can
 from cite.grounding.absence import calibrate
+from cite.grounding.detection import calibrate_detection
 from cite.grounding.evaluation import Evaluation
 from cite.grounding.run_folder import CHECKPOINT, MODEL, TUNED_BACKBONE
 from cite.grounding.saved import Model, ModelConfig, load_model
-from cite.model import TrainingPhrases
+from cite.model import Calibration, TrainingPhrases
 from cite.pipeline.batches import FeatureSplit
+from cite.pipeline.classes import Classes, asking_classes, class_names
 from cite.pipeline.index import open_index
 from cite.pipeline.photos import Photos, leave_out_shared
 from cite.pipeline.phrase_store import fit_text, sample_corpus
 from cite.pipeline.splits import join_features, open_photos, require_photos
 from cite.storage import read_tensors, tensors_digest
+from cite.tiles import NO_DETAIL
+from cite.training.classes import (
+    are_few_phrases,
+    choose_detail,
+    distinct_names,
+    read_resnet,
+    start_network,
+)
 from cite.training.data import epoch_shares
 from cite.training.end_to_end import EndToEnd, with_pixels
 from cite.training.fit import build_trainer, fit
@@ -47,7 +60,7 @@ def train(experiment: Experiment, folder: Path) -> dict[str, Any]:
 
     # From the saved folder, by the code of evaluate.py: what is reported is what was saved.
     model = load_model(folder / MODEL, experiment.cache.runtime(experiment.device))
-    summary = {key: model.config.training[key] for key in SUMMARY}
+    summary = {key: v for key, v in model.config.training.items() if key in (*SUMMARY, "val_ap")}
     left_out = {
         name: {"missing": split.photos.skipped_images, "unreadable": len(split.photos.unreadable)}
         for name, split in splits.items()
@@ -76,7 +89,12 @@ def _fit_and_save(
     folder: Path,
 ) -> None:
     train, val, dataset = splits["train"], splits["val"], experiment.dataset
-    log.info(f"Training on {train.phrase_count:,} phrases in {len(train):,} photos")
+    taught = (
+        f"{len(model.config.classes):,} classes"
+        if experiment.head
+        else f"{train.phrase_count:,} phrases"
+    )
+    log.info(f"Training on {taught} in {len(train):,} photos")
     criterion = model.config.architecture().criterion(model.network.assigner)
     if rate := experiment.optimisation.backbone_lr:
         backbone = model.source.backbone()
@@ -91,45 +109,86 @@ def _fit_and_save(
     else:
         fit(trainer, schedule, experiment, model.network, criterion, train, val)
 
-    model.config.calibration = calibrate(model, val)
+    _calibrate(model, val, detects=experiment.head is not None)
     best = schedule.best_accuracy if schedule.best_weights else None
     phrases = round(sum(share.phrases for share in epoch_shares(dataset, train.photos.samples)))
     figures = (schedule.epochs, schedule.best_epoch, best, len(train), phrases)
     model.config.training |= dict(zip(SUMMARY, figures, strict=True))
+    if experiment.head:
+        model.config.training |= {"val_accuracy": None, "val_ap": best}
     ranks.on_main(lambda: model.save(folder / MODEL))
+
+
+def _calibrate(model: Model, val: FeatureSplit, detects: bool) -> None:
+    """Where val has no absent phrase, a phrase is present if one of its boxes is confident."""
+    config = model.config
+    if config.classes:
+        origins = val.photos.samples.origins
+        asked = val if detects else asking_classes(val, dict.fromkeys(origins, config.classes))
+        config.detection, config.calibration = None, Calibration()
+        config.detection = calibrate_detection(model, asked)
+    presence = None if detects else calibrate(model, val)
+    config.calibration = presence or config.detection or Calibration()
 
 
 def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
     """The untrained model and the splits with their features. Quick checks come first."""
     dataset, source, cache = experiment.dataset, experiment.source, experiment.cache
+    architecture, head, parent = experiment.architecture, experiment.head, experiment.parent
     opened = _open_photos(experiment)
-    if parent := experiment.parent:
+    train = opened["train"]
+    names: Classes = {}
+    if head or (Can.SCORE_REGIONS in source.can and are_few_phrases(train.samples)):
+        names = class_names(dataset, train.samples)
+    classes = distinct_names(chain(*names.values()), source.canonical)
+    detail, resnet = NO_DETAIL, None
+    if head:
+        if not classes:
+            raise CiteError(f"{dataset.label} has no box in train.")
+        architecture = head.model_copy(update={"classes": list(map(source.canonical, classes))})
+        detail, resnet = choose_detail(head, dataset, train), read_resnet(head.refiner)
+    # A new head joins its parent, unless that is the same head on the same classes.
+    is_same = parent and parent.config.architecture().model_dump() == architecture.model_dump()
+    continued = parent if is_same else None
+    if parent:
         text_file, text_state = parent.text_file, parent.config.text_state
     else:
-        wanted = experiment.architecture.K
-        concepts = experiment.assignment.count(wanted, _categories(opened["train"]))
-        text_file = fit_text(source, opened["train"].samples, cache)
+        text_file = fit_text(source, train.samples, cache)
         text_state = tensors_digest(read_tensors(text_file, verify=False)) if text_file else ""
+    if not continued:
+        concepts = experiment.assignment.count(architecture.K, _categories(train))
     add_truth = bool(experiment.sampling and experiment.sampling.add_truth)
     splits = join_features(
-        dataset, opened, source, text_state, cache, experiment.storage, add_truth
+        dataset, opened, source, text_state, cache, experiment.storage, add_truth, detail
     )
+    sizes = splits["train"].feature_sizes()
+    if head:
+        splits |= {name: asking_classes(splits[name], names) for name in ("train", "val")}
+        if not len(splits["val"]):
+            raise CiteError(f"The val photos of {dataset.label} have none of train's classes.")
 
     seed_everything(experiment.seed, verbose=False)
     if parent:
-        parent.check_sizes(splits["train"].feature_sizes())
-        config, network = parent.config.model_copy(deep=True), parent.network
+        parent.check_sizes(sizes)
+    if continued:
+        config, network = continued.config.model_copy(deep=True), deepcopy(continued.network)
     else:
         config = ModelConfig(
-            network=experiment.architecture.model_dump(mode="json") | {"K": concepts},
+            network=architecture.model_dump(mode="json") | {"K": concepts},
             assignment=experiment.assignment.model_dump(mode="json"),
-            sizes=splits["train"].feature_sizes(),
+            sizes=sizes,
             text_state=text_state,
         )
         network = config.build_network()
         network.assigner.fit(_training_phrases(splits["train"]))
+        if head:
+            start_network(network, splits["train"], resnet)
+    base = parent if parent and parent.is_trained else None
+    if continued and continued.config.classes == classes:
+        base = continued.base
+    config.classes, config.detail, config.detection = classes, detail, None
     config.storage, config.precision = experiment.storage, experiment.precision
-    model = Model(config, network, source, text_file, experiment.device)
+    model = Model(config, network, source, text_file, experiment.device, base if classes else None)
     config.training = {
         "cite_version": version("cite-grounding"),
         "dataset": dataset.name,
@@ -143,7 +202,8 @@ def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
 def _open_photos(experiment: Experiment) -> dict[str, Photos]:
     dataset, source = experiment.dataset, experiment.source
     index = open_index(dataset, experiment.cache)
-    opened = open_photos(dataset, index, ["train", "val", *(["test"] * ("test" in index.splits))])
+    splits = ["train", "val", *(["test"] * ("test" in index.splits))]
+    opened = open_photos(dataset, index, splits, backgrounds=experiment.head is not None)
     if dataset.has_photos:
         leave_out_shared(opened["train"], [opened[split] for split in opened if split != "train"])
         require_photos(dataset, opened)

@@ -11,6 +11,7 @@ from cite.datasets import Dataset
 from cite.features import FeatureSource
 from cite.grounding.saved import Model
 from cite.model import Architecture, Assignment
+from cite.model.instances import InstanceHead
 from cite.pipeline.cache import Cache, Storage
 from cite.registry import Settings
 from cite.runtime import Precision
@@ -62,7 +63,7 @@ class Experiment:
     assignment: Assignment
     sampling: Sampling | None  # for a network that trains on pairs
     optimisation: Optimisation
-    parent: Model | None  # the model to fine-tune, whose source and architecture are those above
+    parent: Model | None  # the model to start from, whose source is that above
     baseline: FeatureSource | None  # the detector to compare with
     cache: Cache
     storage: Storage
@@ -73,6 +74,11 @@ class Experiment:
     seed: int
     devices: int | list[int] = 1  # of each node
     cluster: Any = None  # Lightning's view of the launcher, in a run of several processes
+
+    @property
+    def head(self) -> InstanceHead | None:
+        """The architecture, if it trains on classes."""
+        return self.architecture if isinstance(self.architecture, InstanceHead) else None
 
     @property
     def devices_a_node(self) -> int:

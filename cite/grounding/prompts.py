@@ -1,0 +1,116 @@
+"""Answer phrases and examples on encoded photos."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import batched
+from operator import or_
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from cite.grounding.examples import Example, encode_example
+from cite.grounding.questions import PHRASES_AT_ONCE, Prompt, Question
+from cite.grounding.results import Hit, hits_of
+from cite.grounding.routing import Grounded, Reader, detail_for, detect_queries, readers
+from cite.grounding.saved import Model
+from cite.model import Queries
+from cite.phrases import Phrases
+from cite.pipeline.batches import asking, build_queries
+from cite.pipeline.phrase_store import PhraseStore, RecentPhrases
+from cite.regions import Regions, two_bytes
+from cite.tiles import NO_DETAIL, Detail
+
+type Asked = Sequence[tuple[Regions, Question]]
+type ByPrompt = list[list[Hit]]
+
+
+class Round(NamedTuple):
+    """Prompts that one call of a model takes."""
+
+    model: Model
+    queries: Queries
+    places: list[tuple[int, int]]  # each query's photo, and its prompt there
+    names: list[str]
+
+
+class Prompter:
+    """It remembers the features of recent prompts."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.phrases = RecentPhrases(model.source)
+        self.examples: WeakKeyDictionary[Example, Phrases] = WeakKeyDictionary()
+
+    def readers(self, prompts: Sequence[Prompt], detecting: bool) -> list[Reader]:
+        texts = [self.model.source.canonical(p) for p in prompts if isinstance(p, str)]
+        found = iter(
+            readers(self.model, texts, self.phrases.features(texts), detecting) if texts else ()
+        )
+        return [next(found) if isinstance(p, str) else self._reader_of(p) for p in prompts]
+
+    def _reader_of(self, example: Example) -> Reader:
+        self._features_of(example)
+        return Reader(self.model.by_example)
+
+    def _features_of(self, example: Example) -> Phrases:
+        if example not in self.examples:
+            self.examples[example] = encode_example(self.model.source, example).map(two_bytes)
+        return self.examples[example]
+
+    def detail(self, prompts: Sequence[Prompt], detecting: bool) -> Detail:
+        """What the prompts' models take from a photo."""
+        parts = batched(prompts, PHRASES_AT_ONCE, strict=False)
+        return reduce(
+            or_, (detail_for(self.readers(p, detecting), detecting) for p in parts), NO_DETAIL
+        )
+
+    def ground(
+        self, asked: Asked, top: int = 1, store: PhraseStore | None = None
+    ) -> list[ByPrompt]:
+        found: list[ByPrompt] = [[[] for _ in question.phrases] for _, question in asked]
+        for model, queries, places, names in self._rounds(asked, store or self.phrases):
+            answers = Grounded.of(model, queries).answers(top, distinct=True, captions=True)
+            for (photo, prompt), hits in zip(places, hits_of(names, answers), strict=True):
+                found[photo][prompt] = hits
+        return found
+
+    def detect(self, photo: Regions, prompts: list[Prompt], threshold: float | None) -> ByPrompt:
+        found: ByPrompt = [[] for _ in prompts]
+        for model, queries, places, names in self._rounds(
+            [(photo, Question(prompts))], self.phrases
+        ):
+            detected = detect_queries(model, queries, threshold)
+            for query, box, _, score, confident in zip(
+                *(v.tolist() for v in detected), strict=True
+            ):
+                hits = found[places[query][1]]
+                presence = (hits[0].presence, hits[0].present) if hits else (score, confident)
+                hits.append(Hit(names[query], tuple(box), score, *presence))
+        return found
+
+    def _rounds(self, asked: Asked, store: PhraseStore) -> Iterator[Round]:
+        """Words and examples apart, and long questions in parts."""
+        longest = max((len(question.phrases) for _, question in asked), default=0)
+        for start in range(0, longest, PHRASES_AT_ONCE):
+            prompts = {
+                (photo, place): question.phrases[place]
+                for photo, (_, question) in enumerate(asked)
+                for place in range(start, min(start + PHRASES_AT_ONCE, len(question.phrases)))
+            }
+            texts = {place: p for place, p in prompts.items() if isinstance(p, str)}
+            if texts:
+                yield Round(self.model, _queries(asked, texts, store), [*texts], [*texts.values()])
+            if examples := {place: p for place, p in prompts.items() if place not in texts}:
+                keys = {place: str(number) for number, place in enumerate(examples)}
+                features = Phrases.concatenate(list(map(self._features_of, examples.values())))
+                held = PhraseStore(self.model.source)
+                held.hold(keys.values(), lambda chunk, rows=features: rows[list(map(int, chunk))])  # type: ignore[misc]
+                names = list(map(str, examples.values()))
+                yield Round(self.model.by_example, _queries(asked, keys, held), [*keys], names)
+
+
+def _queries(asked: Asked, texts: dict[tuple[int, int], str], store: PhraseStore) -> Queries:
+    by_photo: dict[int, list[str]] = {}
+    for (photo, _), text in texts.items():
+        by_photo.setdefault(photo, []).append(text)
+    samples = [asking(own, asked[photo][1].caption) for photo, own in by_photo.items()]
+    return build_queries([asked[photo][0] for photo in by_photo], samples, store)

@@ -1,0 +1,21 @@
+"""The classes that a model was trained on, and which of them a phrase names."""
+
+from collections.abc import Sequence
+
+from cite.features import FeatureSource, Phrases
+from cite.pipeline.phrase_store import PhraseStore
+from cite.wordings import Match, Wordings
+
+
+class Vocabulary:
+    def __init__(self, names: Sequence[str], source: FeatureSource) -> None:
+        self.wordings = Wordings(names)
+        self.texts = list(map(source.canonical, names))
+        self.phrases = PhraseStore(source).encode(self.texts)
+
+    def match(self, texts: Sequence[str], phrases: Phrases) -> list[Match | None]:
+        cosines = phrases.embeddings.float() @ self.phrases.embeddings.float().T
+        return [
+            self.wordings.by_words(text) or self.wordings.by_meaning(text, row)
+            for text, row in zip(texts, cosines.tolist(), strict=True)
+        ]

@@ -1,0 +1,71 @@
+"""From a network's boxes to a box for each object: for validation, evaluation and `detect`."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cite.boxes import area, intersection
+from cite.model.decoding import Calibration
+from cite.model.records import Instances
+
+NMS_IOU = 0.5
+MOST_CANDIDATES = 3000  # of one phrase in one photo
+# A group's members lie this much inside it, and have at least this share of its odds.
+MEMBER_INSIDE, MEMBER_ODDS = 0.85, 0.5
+MEMBERS_COVER = 0.3  # of a group's box, at least
+
+
+class Detected(NamedTuple):
+    """N objects, by query and then by score."""
+
+    query: Tensor  # (N,)
+    boxes: Tensor  # (N, 4) pixels
+    logits: Tensor  # (N,): the network's own
+    scores: Tensor  # (N,): the probability that the box is right
+    confident: Tensor  # (N,): whether that reaches the model's own threshold
+
+    @classmethod
+    def joined(cls, parts: Sequence[Detected]) -> Detected:
+        whole = cls(*map(torch.cat, zip(*parts, strict=True)))
+        return whole.select(whole.query.argsort(stable=True))
+
+    def select(self, rows: Tensor | slice) -> Detected:
+        return Detected(*(values[rows] for values in self))
+
+
+def decode_instances(
+    instances: Instances, calibration: Calibration, threshold: float | None = None
+) -> Detected:
+    """A lower threshold only adds boxes. By default it is the calibration's."""
+    from torchvision.ops import nms
+
+    threshold = calibration.threshold if threshold is None else threshold
+    boxes, logits = instances.boxes.float().cpu(), instances.logits.float().cpu()
+    scores = calibration.probabilities(logits)
+    accepted = (scores >= threshold) & (logits > -torch.inf)
+    chosen = [torch.empty(0, 2, dtype=torch.long)]
+    for query in accepted.any(1).nonzero()[:, 0].tolist():
+        own, strengths = boxes[query], logits[query]
+        weakest = strengths[accepted[query]].min() + math.log(MEMBER_ODDS)
+        count = min(int((strengths >= weakest).sum()), MOST_CANDIDATES)
+        order = strengths.topk(count).indices
+        order = order[area(own[order]) > 0]
+        order = order[nms(own[order], strengths[order], NMS_IOU)]
+        if instances.has_groups:
+            order = order[~is_group(own[order], strengths[order])]
+        order = order[accepted[query, order]]
+        chosen.append(torch.stack([torch.full_like(order, query), order], dim=1))
+    rows, columns = torch.cat(chosen).T
+    fields = boxes, logits, scores, scores >= calibration.threshold
+    return Detected(rows, *(values[rows, columns] for values in fields))
+
+
+def is_group(boxes: Tensor, logits: Tensor) -> Tensor:
+    """(N, 4), (N,) -> (N,): whether a box is filled by several others that are about as likely."""
+    shared, areas = intersection(boxes, boxes), area(boxes)
+    members = (shared >= MEMBER_INSIDE * areas) & (areas < areas[:, None])
+    members &= logits >= logits[:, None] + math.log(MEMBER_ODDS)
+    return (members.sum(1) > 1) & ((shared * members).sum(1) >= MEMBERS_COVER * areas)
