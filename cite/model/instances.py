@@ -106,7 +106,7 @@ class InstanceNetwork(Network):
         self.mix = nn.Sequential(nn.LayerNorm(hidden), nn.GELU(), nn.Dropout(settings.dropout))
         self.classifier = Classifier(settings, classes)
         self.regressor = nn.Sequential(nn.Linear(hidden, hidden), nn.GELU(), silent(hidden, 4))
-        self.refiner = Refiner(hidden)
+        self.refiner = Refiner(hidden, pretrained=settings.refiner is not None)
         self.crop_classifier = Classifier(settings, classes)
         self.assigner = assignment.build(settings.K, sizes.phrase, hidden)
 

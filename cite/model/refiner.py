@@ -1,6 +1,6 @@
 """A small convolutional network that finds a box's edges, and its class, in the photo's pixels."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ WIDTH, POOLED = 64, 4
 MEAN, DEVIATION = 115, 58  # of ImageNet's pixels
 OWN_EDGES = (-0.5, -0.5, 0.5, 0.5)
 EDGE_DEVIATION = 0.15  # of the first guess, in the box's sides
+FROZEN = ("conv1", "bn1")  # their gradients would cost much, and teach little
 LOGIT_GAIN, OFFSET_GAIN = 3, 0.1
 
 
@@ -38,15 +39,16 @@ class Votes(NamedTuple):
 class Refiner(nn.Module):
     """The first two stages of a ResNet-18, under the names that timm and torchvision give them."""
 
-    def __init__(self, outputs: int) -> None:
+    def __init__(self, outputs: int, pretrained: bool) -> None:
         from torchvision.models import resnet18
 
         super().__init__()
         resnet = resnet18()
         names = ("conv1", "bn1", "relu", "maxpool", "layer1", "layer2")
         self.backbone = nn.ModuleDict({name: getattr(resnet, name) for name in names})
-        for name in names[:2]:  # their gradients would cost a third of a step
+        for name in FROZEN if pretrained else ():
             self.backbone[name].requires_grad_(False)
+        self.pretrained = pretrained
         self.fine, self.coarse = _convolution(64, 1), _convolution(128, 1)
         self.places = nn.Parameter(0.1 * torch.randn(WIDTH, CELLS // 2, CELLS // 2))
         self.mix = nn.Sequential(
@@ -65,6 +67,12 @@ class Refiner(nn.Module):
         distances = (cells - torch.tensor(OWN_EDGES)[:, None]) / EDGE_DEVIATION
         self.first_guess = nn.Parameter(-distances.square() / 2)
         self.to(memory_format=torch.channels_last)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for name in FROZEN if self.pretrained else ():
+            self.backbone[name].eval()
+        return self
 
     def forward(self, crops: Tensor) -> tuple[Votes, Tensor]:
         """(N, 3, SIDE, SIDE) -> the edges, and a description (N, outputs)."""
