@@ -26,6 +26,7 @@ class Regions:
     pixels: Tensor | None = None  # (3, H, W), for a network that looks at the photo itself
     # (T, 4) in [0, 1]. Each tile's regions follow the whole view's, and are as many.
     tiles: Tensor | None = None
+    descriptions: Tensor | None = None  # (N, D'): from a second encoder
 
     @property
     def unit_boxes(self) -> Tensor:
@@ -46,7 +47,9 @@ class Regions:
         if self.tiles is None:
             return self
         count = len(self.boxes) // len(self.views)
-        return replace(self, boxes=self.boxes[:count], features=self.features[:count], tiles=None)
+        boxes, features = self.boxes[:count], self.features[:count]
+        descriptions = None if self.descriptions is None else self.descriptions[:count]
+        return Regions(boxes, features, self.size, self.pixels, None, descriptions)
 
     def resized(self, size: Size) -> Regions:
         """The same regions on a copy of the photo at another size."""

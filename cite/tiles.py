@@ -4,31 +4,44 @@ import math
 from itertools import count
 
 import torch
-from pydantic import Field
+from pydantic import ConfigDict, Field
 from torch import Tensor
 
 from cite.boxes import Size, extent
 from cite.registry import Settings
 
 USUAL_TILES, MOST_TILES = 12, 256
-LARGE = 2  # a photo is tiled from so many times the encoder's side
+LARGE = 1536  # pixels: twice OWL-ViT's side. No smaller photo is tiled.
 OVERLAP = 0.15  # of a tile, at least
 EDGE = 0.01  # of a tile: a box this near an inner edge has been cut by it
 LARGEST_OBJECT = 0.5  # of a tile's side; the whole photo shows larger ones well
+
+
+class SecondEncoder(Settings):
+    """A DINOv2 that describes each region once more."""
+
+    model_config = ConfigDict(frozen=True)
+
+    model: str
+    revision: str | None = None
+    cells: int = Field(ge=1, le=128)  # along a side
 
 
 class Detail(Settings):
     """What is taken from a photo besides the regions of its whole view."""
 
     tiles: int = Field(default=0, ge=0, le=MOST_TILES)  # at most, of a large photo
-    large: int = Field(default=0, ge=0)  # no photo with a shorter longer side is tiled
+    large: int = Field(default=0, ge=0)  # the longer side from which a photo is tiled
     pixels: int = Field(default=0, ge=0, le=4096)  # the longer side of a copy, at most
+    encoder: SecondEncoder | None = None
 
     def __or__(self, other: Detail) -> Detail:
         """What serves both."""
         large = min((one.large for one in (self, other) if one.tiles), default=0)
         tiles, pixels = max(self.tiles, other.tiles), max(self.pixels, other.pixels)
-        return Detail(tiles=tiles, large=large, pixels=pixels)
+        return Detail(
+            tiles=tiles, large=large, pixels=pixels, encoder=self.encoder or other.encoder
+        )
 
     def within(self, tiles: int) -> Detail:
         """With a user's own limit on the tiles, where there are any."""
@@ -43,7 +56,7 @@ NO_DETAIL = Detail()
 
 def tile_windows(size: Size, side: int, most: int) -> list[tuple[int, int, int, int]]:
     """Tiles of `side` pixels, or as much larger as it takes to need no more than `most`."""
-    if not side or most < 2 or max(size) < LARGE * side:
+    if not side or most < 2 or max(size) < LARGE:
         return []
     for tile in (round(side * 1.02**step) for step in count()):
         counts = [_count(length, tile) for length in size]

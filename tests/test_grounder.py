@@ -50,7 +50,7 @@ def test_any_form_of_photo_or_phrase(folder, photo):
 
 
 def test_phrases_in_one_call_are_independent(folder, photo, monkeypatch):
-    monkeypatch.setattr("cite.grounding.grounder.PHRASES_AT_ONCE", 2)
+    monkeypatch.setattr("cite.grounding.prompts.PHRASES_AT_ONCE", 2)
     grounder, phrases = cite.load(folder), ["a blue square", "red", "green triangle at the left"]
     alone = [hit for phrase in phrases for hit in grounder.ground(photo, phrase)]
     np.testing.assert_allclose(boxes(grounder.ground(photo, phrases)), boxes(alone), atol=0.02)

@@ -114,3 +114,12 @@ def chat_model(folder, reply):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def dino(folder):
+    torch.manual_seed(0)
+    model = hf.Dinov2Model(hf.Dinov2Config(**SIZE, image_size=40, patch_size=8))
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1:
+            torch.nn.init.normal_(weight, float("bias" not in name), 0.2)
+    return save(folder, model)

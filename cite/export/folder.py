@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cite.errors import CiteError
 from cite.features.hub import PATTERNS
+from cite.features.source import SECOND_COPY
 from cite.grounding.grounder import Grounder
 from cite.grounding.saved import own_copy
 from cite.storage import replacing
@@ -30,6 +31,14 @@ def export_folder(grounder: Grounder, folder: Path) -> None:
         grounder.model.save(partial)
         for group, part in parts.items():
             if hub := part.pretrained():
-                own_copy(partial, group).mkdir()
-                for path in (path for pattern in PATTERNS for path in hub.folder.glob(pattern)):
-                    shutil.copyfile(path, own_copy(partial, group) / path.name)
+                _copy(hub.folder, own_copy(partial, group))
+        if encoder := grounder.model.whole_detail.encoder:
+            (group,) = parts
+            hub = grounder.model.source.second_encoder(encoder).pretrained()
+            _copy(hub.folder, own_copy(partial, group) / SECOND_COPY)
+
+
+def _copy(model: Path, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    for path in (path for pattern in PATTERNS for path in model.glob(pattern)):
+        shutil.copyfile(path, folder / path.name)

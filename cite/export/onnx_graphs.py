@@ -1,7 +1,6 @@
-"""A detector-recipe model as two ONNX graphs, with a script that runs them."""
+"""A detector-recipe model as ONNX graphs, with a script that runs them."""
 
 import logging
-import shutil
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cite import wordings
 from cite.errors import CiteError, import_extra, reason
 from cite.export.folder import new_folder
+from cite.features.dino import pooled
 from cite.features.owl import Owl
 from cite.grounding.saved import Model
 from cite.model import decode
+from cite.model.detection import distinct_boxes
+from cite.phrases import Phrases
 from cite.pipeline.batches import asking, build_queries
 from cite.pipeline.phrase_store import PhraseStore
 from cite.regions import Regions, two_bytes
@@ -22,6 +25,7 @@ from cite.storage import write_json
 from cite.words import INVISIBLE
 
 RUNNER = Path(__file__).with_name("onnx_runner.py")
+ANSWER = ["box", "score", "presence", "logits"]
 
 
 class PhotoGraph(nn.Module):
@@ -37,57 +41,146 @@ class PhotoGraph(nn.Module):
         return boxes[0], features[0]
 
 
-class PhraseGraph(nn.Module):
-    """One phrase's tokens and a photo's regions -> its best box in [0, 1], score and presence."""
+class Answering(nn.Module):
+    """One phrase's best box in [0, 1], score and presence; and each region's logit, to detect."""
 
-    def __init__(self, detector: Owl, model: Model) -> None:
+    def __init__(self, model: Model, detector: Model) -> None:
         super().__init__()
-        self.detector = detector
-        self.layers = detector.stages.text
         self.network = model.network
+        self.detector = detector.network
         self.votes = model.network.votes()
         self.calibration = model.config.calibration
         photo = Regions(torch.empty(0), torch.empty(0), (1, 1))
         self.query = build_queries([photo], [asking(["a"])], PhraseStore(model.source))
 
-    def forward(self, tokens: Tensor, boxes: Tensor, features: Tensor) -> tuple[Tensor, ...]:
+    def answer(self, phrases: Phrases, boxes: Tensor, features: Tensor) -> tuple[Tensor, ...]:
         photo = Regions(boxes, two_bytes(features), (1, 1))
-        phrases = self.detector.embed_tokens(tokens[None]).map(two_bytes)
-        outputs = self.network(replace(self.query, photos=[photo], phrases=phrases))
-        answers = decode(outputs, self.votes, self.calibration)
-        return answers.boxes[0, 0], answers.scores[0], answers.presence
+        query = replace(self.query, photos=[photo], phrases=phrases)
+        answers = decode(self.network(query), self.votes, self.calibration)
+        logits = self.detector.instances(query).logits[0]
+        return answers.boxes[0, 0], answers.scores[0], answers.presence, logits
+
+
+class PhraseGraph(Answering):
+    """For any phrase, by its tokens. It also gives their embedding."""
+
+    def __init__(self, owl: Owl, model: Model) -> None:
+        super().__init__(model, model.for_detection)
+        self.owl = owl
+        self.layers = owl.stages.text
+
+    def forward(self, tokens: Tensor, boxes: Tensor, features: Tensor) -> tuple[Tensor, ...]:
+        phrases = self.owl.embed_tokens(tokens[None]).map(two_bytes)
+        return *self.answer(phrases, boxes, features), phrases.embeddings[0].float()
+
+
+class NameGraph(Answering):
+    """For a ranker that was trained on a few phrases, by the number of one."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model, model)
+        self.phrases = model.vocabulary.phrases.map(Tensor.clone)
+
+    def forward(self, place: Tensor, boxes: Tensor, features: Tensor) -> tuple[Tensor, ...]:
+        return self.answer(self.phrases[place], boxes, features)
+
+
+class ClassGraph(nn.Module):
+    """A photo's bytes (H, W, 3) and regions -> candidates in [0, 1], and each class's logits.
+
+    `square` is the photo as the second encoder takes it.
+    """
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.network: Any = model.network
+        self.layers, self.side = None, 0
+        if settings := model.config.detail.encoder:
+            encoder = model.source.second_encoder(settings)
+            self.layers, self.side = encoder.layers(), encoder.side
+
+    def forward(
+        self, photo: Tensor, boxes: Tensor, features: Tensor, square: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        regions = Regions(boxes, two_bytes(features), (1, 1), photo.permute(2, 0, 1))
+        if self.layers and square is not None:
+            regions.descriptions = two_bytes(pooled(self.layers(square[None])[0, 1:], boxes))
+        return tuple(self.network.find(regions))
+
+
+class NmsGraph(nn.Module):
+    def forward(self, boxes: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return distinct_boxes(boxes, logits)
 
 
 def export_onnx(model: Model, folder: Path) -> None:
     """`model` must be on the CPU."""
     import_extra("onnxscript", "Export to ONNX", "onnx")
-    detector, tokenizer = model.source.portable()
-    if model.network.assigner.reads_text:
+    owl, tokenizer = model.source.portable()
+    taught = []
+    while model.config.classes:
+        taught.append(model)
+        model = model.base or model.zero_shot
+    if any(m.network.assigner.reads_text for m in (*taught, model) if not m.config.detail.pixels):
         raise CiteError("assign=random and coarse look phrases up by their text; ONNX cannot.")
-    side, length = detector.side, detector.tokens
-    pixels = torch.zeros(side, side, 3, dtype=torch.uint8)
-    tokenizer.enable_padding(length=length)
-    tokens = tokenizer.encode("a").ids
+    pixels = torch.zeros(owl.side, owl.side, 3, dtype=torch.uint8)
+    tokenizer.enable_padding(length=owl.tokens)
+    tokens = torch.tensor(tokenizer.encode("a").ids)
     with new_folder(folder) as partial, torch.no_grad():
         partial.mkdir()
-        photo = PhotoGraph(detector)
+        photo = PhotoGraph(owl)
         _write(photo, {"pixels": pixels}, ["boxes", "features"], partial / "photo.onnx")
-        boxes, features = photo(pixels)
-        inputs = {"tokens": torch.tensor(tokens), "boxes": boxes, "features": features}
-        outputs = ["box", "score", "presence"]
-        _write(PhraseGraph(detector, model), inputs, outputs, partial / "phrase.onnx")
+        regions = dict(zip(("boxes", "features"), photo(pixels), strict=True))
+        inputs, outputs = {"tokens": tokens} | regions, [*ANSWER, "embedding"]
+        _write(PhraseGraph(owl, model), inputs, outputs, partial / "phrase.onnx")
+        inputs = {"boxes": regions["boxes"], "logits": regions["features"][:, 0].clone()}
+        _write(NmsGraph(), inputs, ["kept", "is_group"], partial / "nms.onnx", boxes=1, logits=1)
         tokenizer.save(str(partial / "tokenizer.json"))
         description = {
-            "side": side,
-            "pads": detector.pads,
+            "side": owl.side,
+            "pads": owl.pads,
             "replaced_characters": {code: chr(to) if to else "" for code, to in INVISIBLE.items()},
             "threshold": model.config.calibration.threshold,
+            "detection": model.for_detection.detection.model_dump(),
+            "taught": [
+                _write_classes(own, regions, partial / f"classes_{number}.onnx")
+                for number, own in enumerate(taught)
+            ],
         }
         write_json(partial / "onnx.json", description)
-        shutil.copyfile(RUNNER, partial / "ground.py")
+        helper = Path(wordings.__file__).read_text("utf-8")
+        script = RUNNER.read_text("utf-8").replace("from cite.wordings import Wordings\n", helper)
+        (partial / "ground.py").write_text(script, "utf-8")
 
 
-def _write(graph: nn.Module, inputs: dict[str, Any], outputs: list[str], path: Path) -> None:
+def _write_classes(model: Model, regions: dict[str, Tensor], path: Path) -> dict[str, Any]:
+    """Gives what the script needs to know of that graph."""
+    square = 0
+    if side := model.config.detail.pixels:
+        graph = ClassGraph(model)
+        inputs = {"photo": torch.zeros(48, 64, 3, dtype=torch.uint8)} | regions
+        if square := graph.side:
+            inputs["square"] = torch.zeros(square, square, 3, dtype=torch.uint8)
+        _write(graph, inputs, ["candidates", "logits"], path, photo=2)
+    else:
+        _write(NameGraph(model), {"place": torch.tensor([0])} | regions, ANSWER, path)
+    return {
+        "classes": model.config.classes,
+        "embeddings": model.vocabulary.phrases.embeddings.tolist(),
+        "pixels": side,
+        "square": square,
+        "threshold": model.config.calibration.threshold,
+        "detection": model.detection.model_dump(),
+    }
+
+
+def _write(
+    graph: nn.Module, inputs: dict[str, Any], outputs: list[str], path: Path, **varying: int
+) -> None:
+    """`varying` says how many of an input's first sizes are not fixed."""
+    shapes = [
+        dict.fromkeys(range(varying.get(name, 0)), torch.export.Dim.DYNAMIC) for name in inputs
+    ]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -97,6 +190,7 @@ def _write(graph: nn.Module, inputs: dict[str, Any], outputs: list[str], path: P
                 path,
                 input_names=list(inputs),
                 output_names=outputs,
+                dynamic_shapes=shapes if varying else None,
                 verbose=False,
                 optimize=False,  # which takes the small constants that guard divisions for zeros
             )

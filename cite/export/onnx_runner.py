@@ -1,4 +1,7 @@
-"""Ground phrases with the ONNX graphs in this file's folder: python ground.py PHOTO PHRASE...
+"""Run the ONNX graphs in this file's folder.
+
+    python ground.py PHOTO PHRASE...               each phrase's box
+    python ground.py --detect PHOTO [PHRASE...]    every instance
 
 It needs neither CITE nor torch: pip install onnxruntime tokenizers pillow
 """
@@ -7,13 +10,27 @@ import json
 import os
 import sys
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 from tokenizers import Tokenizer
+
+from cite.wordings import Wordings
+
+
+class Answer(NamedTuple):
+    """Of one phrase. Boxes are in [0, 1]."""
+
+    box: np.ndarray
+    score: float
+    presence: float
+    candidates: np.ndarray
+    logits: np.ndarray
+    settings: dict[str, Any]  # of the network that answered
+    plural: bool = False
 
 
 class OnnxGrounder:
@@ -27,34 +44,118 @@ class OnnxGrounder:
         self.replaced = {int(code): to for code, to in settings["replaced_characters"].items()}
         self.photo_graph = InferenceSession(folder / "photo.onnx")
         self.phrase_graph = InferenceSession(folder / "phrase.onnx")
+        self.nms_graph = InferenceSession(folder / "nms.onnx")
+        self.taught = [
+            (own, Wordings(own["classes"]), InferenceSession(folder / f"classes_{number}.onnx"))
+            for number, own in enumerate(settings["taught"])
+        ]
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.tokenizer.encode_special_tokens = True  # a phrase's text is only ever text
 
     def ground(self, photo: Image.Image, phrases: Sequence[str]) -> list[dict[str, Any]]:
         """Each phrase's box, in pixels of the upright photo."""
-        if photo.mode.startswith(("I", "F")):
-            raise ValueError("Convert the photo to 8 bits a channel first.")
-        photo = ImageOps.exif_transpose(photo).convert("RGBA")
-        photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo).convert("RGB")
+        photo, hits = _upright(photo), []
+        for phrase, answer in zip(phrases, self._answers(photo, phrases), strict=True):
+            box = answer.box
+            if answer.plural and len(boxes := self._objects(answer, None)[0]):
+                box = np.concatenate([boxes[:, :2].min(0), boxes[:, 2:].max(0)])
+            found = {"phrase": phrase, "box": (box * (photo.size * 2)).tolist()}
+            present = answer.presence >= answer.settings["threshold"]
+            scores = {"score": answer.score, "presence": answer.presence, "present": present}
+            hits.append(found | scores)
+        return hits
+
+    def detect(
+        self, photo: Image.Image, phrases: Sequence[str] = (), threshold: float | None = None
+    ) -> list[dict[str, Any]]:
+        """A box for each object. Without phrases, of the model's own classes."""
+        classes = (name for own, *_ in reversed(self.taught) for name in own["classes"])
+        photo, phrases = _upright(photo), list(dict.fromkeys(phrases or classes))
+        if not phrases:
+            raise ValueError("This model has no classes of its own. Say what to find.")
+        return [
+            {"phrase": phrase, "box": (box * (photo.size * 2)).tolist(), "score": score.item()}
+            for phrase, answer in zip(phrases, self._answers(photo, phrases), strict=True)
+            for box, score in zip(*self._objects(answer, threshold), strict=True)
+        ]
+
+    def _objects(self, answer: Answer, threshold: float | None) -> tuple[np.ndarray, np.ndarray]:
+        inputs = {"boxes": answer.candidates, "logits": answer.logits}
+        kept, is_group = self.nms_graph.run(None, inputs)
+        kept = kept if answer.settings.get("pixels") else kept[~is_group]
+        scores = _probabilities(answer.logits[kept], answer.settings)
+        least = answer.settings["detection"]["threshold"] if threshold is None else threshold
+        return answer.candidates[kept[scores >= least]], scores[scores >= least]
+
+    def _regions(self, photo: Image.Image) -> dict[str, np.ndarray]:
         side, size = self.settings["side"], np.array(photo.size * 2, np.float32)
         covered = size / size.max() if self.settings["pads"] else np.ones(4, np.float32)
         square = Image.new("RGB", (side, side), (128, 128, 128))
         width, height = (max(1, round(side * float(share))) for share in covered[:2])
         square.paste(photo.resize((width, height), Image.Resampling.BICUBIC))
         boxes, features = self.photo_graph.run(None, {"pixels": np.asarray(square)})
-        regions = {"boxes": (boxes / covered).clip(0, 1), "features": features}
-        hits = []
+        return {"boxes": (boxes / covered).clip(0, 1), "features": features}
+
+    def _answers(self, photo: Image.Image, phrases: Sequence[str]) -> Iterator[Answer]:
+        """A trained class's wordings go to its network, and other phrases to the general one."""
+        regions, found = self._regions(photo), {}
         for phrase in phrases:
             text = unicodedata.normalize("NFKC", phrase).translate(self.replaced).casefold()
             tokens = np.array(self.tokenizer.encode(" ".join(text.split())).ids, np.int64)
-            box, score, presence = self.phrase_graph.run(None, {"tokens": tokens} | regions)
-            found = {"phrase": phrase, "box": (box * size).tolist(), "score": score.item()}
-            present = presence.item() >= self.settings["threshold"]
-            hits.append(found | {"presence": presence.item(), "present": present})
-        return hits
+            *outputs, embedding = self.phrase_graph.run(None, {"tokens": tokens} | regions)
+            answer = _answer(outputs, regions, self.settings)
+            for own, wordings, graph in self.taught:
+                cosines = (own["embeddings"] @ embedding).tolist()
+                if not (match := wordings.by_words(text) or wordings.by_meaning(text, cosines)):
+                    continue
+                if own["pixels"]:
+                    if graph not in found:
+                        found[graph] = graph.run(None, _copies(photo, own) | regions)
+                    boxes, logits = found[graph][0], found[graph][1][:, match.place]
+                    best = _probabilities(logits, own).max().item()
+                    answer = Answer(
+                        boxes[logits.argmax()], best, best, boxes, logits, own, match.plural
+                    )
+                else:
+                    outputs = graph.run(None, {"place": np.array([match.place])} | regions)
+                    answer = _answer(outputs, regions, own)
+                break
+            yield answer
+
+
+def _answer(outputs: list, regions: dict[str, np.ndarray], settings: dict[str, Any]) -> Answer:
+    box, score, presence, logits = outputs
+    return Answer(box, score.item(), presence.item(), regions["boxes"], logits, settings)
+
+
+def _probabilities(logits: np.ndarray, settings: dict[str, Any]) -> np.ndarray:
+    fitted = settings["detection"]
+    return (1 + np.tanh((fitted["slope"] * logits + fitted["intercept"]) / 2)) / 2
+
+
+def _upright(photo: Image.Image) -> Image.Image:
+    if photo.mode.startswith(("I", "F")):
+        raise ValueError("Convert the photo to 8 bits a channel first.")
+    photo = ImageOps.exif_transpose(photo).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo).convert("RGB")
+
+
+def _copies(photo: Image.Image, settings: dict[str, Any]) -> dict[str, np.ndarray]:
+    scale = min(1, settings["pixels"] / max(photo.size))
+    width, height = (max(1, round(length * scale)) for length in photo.size)
+    sizes = {"photo": (width, height), "square": (settings["square"], settings["square"])}
+    return {
+        name: np.asarray(photo.resize(size, Image.Resampling.BICUBIC))
+        for name, size in sizes.items()
+        if all(size)
+    }
 
 
 if __name__ == "__main__":
+    detects = sys.argv[1:2] == ["--detect"]
     if len(sys.argv) < 3:
         sys.exit(__doc__)
-    print(json.dumps(OnnxGrounder().ground(Image.open(sys.argv[1]), sys.argv[2:]), indent=2))
+    path, *typed = sys.argv[1 + detects :]
+    grounder = OnnxGrounder()
+    answering = grounder.detect if detects else grounder.ground
+    print(json.dumps(answering(Image.open(path), typed), indent=2))

@@ -1,7 +1,7 @@
 """A frozen OWL-ViT or OWLv2, which supplies boxes, their features and phrases' features."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import batched
 from typing import Any, ClassVar
 
@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from cite.abilities import Can
@@ -19,6 +18,7 @@ from cite.features.clip_tokens import load_tokenizer
 from cite.features.frozen import Frozen, freeze
 from cite.features.hub import Snapshot
 from cite.features.owl import Owl
+from cite.features.resizing import stretched
 from cite.features.source import FEATURES, CacheKind, FeatureSource
 from cite.images import fit_longer_side
 from cite.phrases import Phrases
@@ -28,7 +28,6 @@ from cite.runtime import EncoderPrecision, Together, choose_encoder_precision
 FAMILIES = ("owlvit", "owlv2")
 PADDING_GREY = (128, 128, 128)
 PHRASES_AT_ONCE = 128
-REDUCING_GAP = 3  # averaging blocks down to so many times the wanted size does not show
 LONGEST_PHRASE = 1000  # characters; far more than fill the tokens
 
 
@@ -144,15 +143,3 @@ class Detector(FeatureSource):
         )
         embedded = [self.network.embed_tokens(ids.to(self._device)) for ids in batches]
         return Phrases.concatenate(embedded)[order.argsort()]
-
-
-def stretched(photo: Image.Image, side: int, device: torch.device) -> Tensor:
-    """As Pillow's bicubic resizing, and many times as fast."""
-    across, down = (max(1, length // (REDUCING_GAP * side)) for length in photo.size)
-    channels = torch.from_numpy(np.array(photo.reduce((across, down)))).permute(2, 0, 1)
-    resize = partial(F.interpolate, size=(side, side), mode="bicubic", antialias=True)
-    if device.type == "cpu":
-        resized = resize(channels[None])
-    else:  # only a CPU resizes bytes
-        resized = resize(channels[None].to(device).float()).round_().clamp_(0, 255).byte()
-    return resized[0].permute(1, 2, 0)

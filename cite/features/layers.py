@@ -1,9 +1,10 @@
 """The layers of frozen encoders, on weights that transformers saved. `graphs` can compile them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -86,6 +87,22 @@ def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     """A frozen layer that shares these weights, which may be memory-mapped."""
     layer = nn.Linear(weight.shape[1], len(weight), bias is not None, device="meta")
     return _holding(layer, weight, bias)
+
+
+def patch_embedding(
+    kernels: Tensor, offsets: Tensor, mean: Sequence[float], deviation: Sequence[float]
+) -> list[nn.Module]:
+    """Bytes -> tokens. `offsets` has a row for the class token, and then for each patch.
+
+    The pixels' normalisation goes into the weights.
+    """
+    kernels = kernels.permute(0, 2, 3, 1) / torch.tensor(deviation)
+    of_grey = (kernels * (Patches.MID_GREY / 255 - torch.tensor(mean))).sum((1, 2, 3))
+    return [
+        Patches(round((len(offsets) - 1) ** 0.5), kernels.shape[1]),
+        Unquantised(linear(kernels.flatten(1) / 255)),
+        Offset(torch.cat([offsets[:1], of_grey + offsets[1:]])),
+    ]
 
 
 def _holding[Layer: nn.Module](layer: Layer, weight: Tensor, bias: Tensor | None) -> Layer:

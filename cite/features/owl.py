@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from cite.boxes import from_centres
 from cite.errors import CiteError, reason
 from cite.features.frozen import Frozen
-from cite.features.layers import Branches, Offset, Patches, TimesFirst, Tower, Unquantised, linear
+from cite.features.layers import Branches, TimesFirst, Tower, patch_embedding
 from cite.phrases import Phrases
 
 # CLIP's, for each channel.
@@ -132,16 +132,10 @@ class Owl:
         return Phrases.of(texts, keys=torch.cat([texts @ self.class_weight, offsets], dim=1))
 
     def _vision_layers(self) -> nn.Module:
-        # The pixels' normalisation goes into the first layer's weights.
-        mean, deviation = torch.tensor(MEAN), torch.tensor(DEVIATION)
-        kernels = self.kernels.permute(0, 2, 3, 1) / deviation
-        of_grey = (kernels * (Patches.MID_GREY / 255 - mean)).sum((1, 2, 3))
         whole = self.weights["vision_model.embeddings.class_embedding"].float()
-        starts = torch.cat([whole[None], of_grey.expand(len(self.places) - 1, -1)])
+        offsets = torch.cat([whole + self.places[:1], self.places[1:]])
         return nn.Sequential(
-            Patches(self.cells, self.kernels.shape[-1]),
-            Unquantised(linear(kernels.flatten(1) / 255)),
-            Offset(starts + self.places),
+            *patch_embedding(self.kernels, offsets, MEAN, DEVIATION),
             self.vision.norm("vision_model.pre_layernorm"),
             self.vision.layers("vision_model.encoder"),
             self.vision.norm("vision_model.post_layernorm"),

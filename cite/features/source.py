@@ -6,19 +6,24 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, Self
 
 from PIL import Image
+from pydantic import PrivateAttr
 from torch import Tensor
 
 from cite.abilities import Can
 from cite.errors import CiteError
 from cite.features.backbones import Backbone
 from cite.features.base import Encoder, Proposer, TextReader
+from cite.features.dino import Dino
 from cite.features.owl import Owl
 from cite.phrases import Phrases
 from cite.regions import Regions
 from cite.registry import Registry, parse
 from cite.runtime import EncoderPrecision, Runtime
+from cite.tiles import SecondEncoder
 
 type CacheKind = Literal["proposals", "regions", "phrases"]
+
+SECOND_COPY = "second_encoder"  # in an exported folder, inside the copy of the source's model
 
 
 class FeatureReader(Protocol):
@@ -37,6 +42,8 @@ class FeatureSource(TextReader):
 
     can: ClassVar[Can] = Can.ENCODE_PHOTOS
     groups: ClassVar[tuple[str, ...]] = ("features",)  # the config groups that hold its settings
+
+    _second_encoders: dict[SecondEncoder, Dino] = PrivateAttr(default_factory=dict)
 
     @abstractmethod
     def encode_photo(self, photo: Image.Image, photo_id: str) -> Regions:
@@ -67,6 +74,17 @@ class FeatureSource(TextReader):
     def tile_side(self) -> int:
         """The size in pixels at which it sees a photo, or 0 if tiles would show it no more."""
         return 0
+
+    def second_encoder(self, settings: SecondEncoder) -> Dino:
+        """It runs where this source does and in its precision, and is exported with it."""
+        if settings not in self._second_encoders:
+            precision = getattr(self, "precision", "auto")
+            encoder = Dino(**settings.model_dump(), precision=precision)
+            encoder.use(self._runtime)
+            if self._own_copy and (self._own_copy / SECOND_COPY).is_dir():
+                encoder.use_copy(self._own_copy / SECOND_COPY)
+            self._second_encoders[settings] = encoder
+        return self._second_encoders[settings]
 
     def place(self, runtime: Runtime) -> Self:
         for part in self.parts.values():

@@ -43,7 +43,9 @@ def fit_detection(logits: np.ndarray, hits: np.ndarray, objects: int) -> Calibra
         return Calibration(threshold=float(torch.tensor(USUAL_CUT).sigmoid()))
     soft = np.where(hits, (right + 1) / (right + 2), 1 / (len(hits) - right + 2))
     rows, labels = labelled(logits, logits)
-    fitted = LogisticRegression(alpha=0.01).fit(rows[:, None], labels, np.concatenate([soft, 1 - soft]))
+    fitted = LogisticRegression(alpha=0.01).fit(
+        rows[:, None], labels, np.concatenate([soft, 1 - soft])
+    )
     slope, intercept = max(float(fitted.coef_[0, 0]), SMALLEST_SLOPE), float(fitted.intercept_[0])
     best = int((hits.cumsum() / (np.arange(1, len(hits) + 1) + objects)).argmax())
     above, below = logits[best], np.append(logits, -np.inf)[best + 1]

@@ -48,7 +48,7 @@ class ModelFinder(Finder):
         self.phrases = PhraseStore(model.source)
 
     def prepare(self, phrases: Sequence[str]) -> None:
-        self.grounder.model.source.prepare()
+        self.store.prepare()
         self.phrases.remember(phrases)
 
     def find(self, photo: LazyPhoto, prompts: Sequence[Sequence[str]]) -> list[list[Hit]]:

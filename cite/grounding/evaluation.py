@@ -51,7 +51,11 @@ class Evaluation:
             )
         index = open_index(dataset, self.cache)
         path = replacing(folder / PREDICTIONS) if ranks.is_main() else nullcontext(Path(os.devnull))
-        with path as partial, partial.open("w", encoding="utf-8") as file:
+        with (
+            path as partial,
+            partial.open("w", encoding="utf-8") as file,
+            model.network.remembering(),
+        ):
             features, scores, detections = self._score(index, split, file)
             photos = features.photos
             metrics = {"split": split, **scores.tally.summary(), **detections.summary()}

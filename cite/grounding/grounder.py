@@ -29,10 +29,10 @@ from cite.grounding.questions import (
 )
 from cite.grounding.results import Hits
 from cite.grounding.saved import Model
-from cite.images import PhotoLike, photos_in, read_photo
+from cite.images import PhotoLike, photos_in
 from cite.pipeline.batches import DETAILED_PHOTOS, MAX_PHOTOS
 from cite.pipeline.cache import Cache
-from cite.pipeline.detail import encode_detail, with_detail
+from cite.pipeline.detail import encode_detail, prepare_detail, with_detail
 from cite.pipeline.lazy_photo import LazyPhoto
 from cite.pipeline.region_store import live_regions
 from cite.regions import Regions
@@ -84,21 +84,21 @@ class Grounder:
         return self._encode(photo, NO_DETAIL)
 
     def _encode(self, photo: Photo, detail: Detail) -> EncodedPhoto:
-        source, storage, image = self.model.source, self.model.config.storage, None
+        source, storage = self.model.source, self.model.config.storage
+        lazy = LazyPhoto(photo.photo if isinstance(photo, EncodedPhoto) else photo)
+
+        def detailed(whole: Regions, tiles: int) -> Regions:
+            if lazy.read().size != whole.size:
+                raise PhotoError(f"{lazy.source} has changed since it was encoded.")
+            wanted = self.model.whole_detail.model_copy(update={"tiles": tiles, "large": 0})
+            return with_detail(whole, encode_detail(source, lazy.read(), whole, wanted, storage))
+
         if not isinstance(photo, EncodedPhoto):
-            lazy, pixels = LazyPhoto(photo), Detail(pixels=self.model.whole_detail.pixels)
-            whole, image = live_regions(source, lazy, storage), lazy.read()
-            entry = encode_detail(source, image, pixels, storage)
-            photo = EncodedPhoto(with_detail(whole, entry), self, photo)
+            photo = EncodedPhoto(detailed(live_regions(source, lazy, storage), 0), self, photo)
         if photo.grounder is not self:
             raise CiteError("This photo was encoded by another grounder. Encode it with this one.")
         if (tiles := self._tiles(photo, detail)) and tiles not in photo.tiled:
-            image = image or read_photo(photo.photo)
-            if image.size != photo.regions.size:
-                raise PhotoError(f"{photo.photo} has changed since it was encoded.")
-            entry = encode_detail(source, image, Detail(tiles=tiles), storage)
-            tiled = with_detail(photo.regions, entry)
-            photo.tiled[tiles] = replace(tiled, pixels=photo.regions.pixels)
+            photo.tiled[tiles] = detailed(photo.regions, tiles)
         return photo
 
     def _tiles(self, photo: EncodedPhoto, detail: Detail) -> int:
@@ -169,7 +169,7 @@ class Grounder:
     ) -> Iterator[Hits | PhotoError]:
         """Each photo's hits, or why it has none. Only one batch's features are held at a time."""
         check_tiles(tiles)
-        self.model.source.prepare()  # here, with all the cores
+        prepare_detail(self.model.source, self.model.whole_detail)  # here, with all the cores
         detail = self.model.whole_detail.within(tiles)
         most = max((len(question.phrases) for question in questions), default=0)
         size = min(DETAILED_PHOTOS if detail.pixels else MAX_PHOTOS, PHRASES_AT_ONCE // (most or 1))
@@ -270,7 +270,7 @@ class Grounder:
         prompts = self.prompts_to_detect(phrases)
         check_threshold(threshold)
         check_tiles(tiles)
-        self.model.source.prepare()
+        prepare_detail(self.model.source, self.model.whole_detail)
         detail = self.prompter.detail(prompts, detecting=True).within(tiles)
         names = list(map(str, prompts))
 

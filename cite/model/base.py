@@ -1,6 +1,7 @@
 """What a grounding network and its criterion must provide."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -35,6 +36,10 @@ class Network(nn.Module, ABC):
     def forward_training(self, batch: Any) -> Any:
         """What the criterion takes, if that is more than `forward` gives."""
         return self(batch)
+
+    def remembering(self) -> AbstractContextManager[None]:
+        """Within it the weights stay as they are, and the same photos come several times."""
+        return nullcontext()
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """The optimiser's groups, each with its weight decay."""

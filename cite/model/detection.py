@@ -14,7 +14,7 @@ from cite.model.records import Instances
 NMS_IOU = 0.5
 MOST_CANDIDATES = 3000  # of one phrase in one photo
 # A group's members lie this much inside it, and have at least this share of its odds.
-MEMBER_INSIDE, MEMBER_ODDS = 0.85, 0.5
+MEMBER_INSIDE, MEMBER_ODDS = 0.85, 0.25
 MEMBERS_COVER = 0.3  # of a group's box, at least
 
 
@@ -40,8 +40,6 @@ def decode_instances(
     instances: Instances, calibration: Calibration, threshold: float | None = None
 ) -> Detected:
     """A lower threshold only adds boxes. By default it is the calibration's."""
-    from torchvision.ops import nms
-
     threshold = calibration.threshold if threshold is None else threshold
     boxes, logits = instances.boxes.float().cpu(), instances.logits.float().cpu()
     scores = calibration.probabilities(logits)
@@ -52,10 +50,8 @@ def decode_instances(
         weakest = strengths[accepted[query]].min() + math.log(MEMBER_ODDS)
         count = min(int((strengths >= weakest).sum()), MOST_CANDIDATES)
         order = strengths.topk(count).indices
-        order = order[area(own[order]) > 0]
-        order = order[nms(own[order], strengths[order], NMS_IOU)]
-        if instances.has_groups:
-            order = order[~is_group(own[order], strengths[order])]
+        kept, is_group = distinct_boxes(own[order], strengths[order])
+        order = order[kept[~is_group] if instances.has_groups else kept]
         order = order[accepted[query, order]]
         chosen.append(torch.stack([torch.full_like(order, query), order], dim=1))
     rows, columns = torch.cat(chosen).T
@@ -63,9 +59,14 @@ def decode_instances(
     return Detected(rows, *(values[rows, columns] for values in fields))
 
 
-def is_group(boxes: Tensor, logits: Tensor) -> Tensor:
-    """(N, 4), (N,) -> (N,): whether a box is filled by several others that are about as likely."""
+def distinct_boxes(boxes: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """(N, 4), (N,) -> the rows that NMS keeps, and whether each is a box around several others."""
+    from torchvision.ops import nms
+
+    kept = nms(boxes, logits, NMS_IOU)
+    kept = kept[area(boxes[kept]) > 0]
+    boxes, logits = boxes[kept], logits[kept]
     shared, areas = intersection(boxes, boxes), area(boxes)
     members = (shared >= MEMBER_INSIDE * areas) & (areas < areas[:, None])
-    members &= logits >= logits[:, None] + math.log(MEMBER_ODDS)
-    return (members.sum(1) > 1) & ((shared * members).sum(1) >= MEMBERS_COVER * areas)
+    members = members & (logits >= logits[:, None] + math.log(MEMBER_ODDS))
+    return kept, (members.sum(1) > 1) & ((shared * members).sum(1) >= MEMBERS_COVER * areas)

@@ -1,6 +1,7 @@
 """A conditional head that finds every instance of some classes, among all of a detector's boxes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -21,12 +22,17 @@ from cite.model.shortlist import GEOMETRY, geometry, sides
 from cite.model.zero_shot import NEEDS_DETECTOR
 from cite.phrases import Phrases
 from cite.regions import Regions
+from cite.storage import tensors_digest
 
-LOGIT_GAIN, MOVE_GAIN = 3, 0.3  # on outputs that start at zero
+LOGIT_GAIN, MOVE_GAIN = 5, 0.3  # on outputs that start at zero
+# The detector's own logits confuse fine classes, and a head that trusts them learns less.
+DETECTOR_SAY, USUAL_REGION_LOGIT = 0.3, -3.5
+FEATURE_NOISE = 0.5  # in training, the deviation of a factor on each of a view's channels
 CLUSTER_IOU = 0.6  # boxes that overlap so much are one candidate
 FEWEST_CANDIDATES, MOST_CANDIDATES, LEAST_PROBABILITY = 8, 1000, 0.05
 TRAINING_CANDIDATES = 40  # of a photo, among which the refiner meets the head's mistakes
 CROPS_AT_ONCE = 128
+REMEMBERED_PHOTOS = 1000
 REFINER_SAY, DOUBT_COST = 0.5, 8  # in a box's log probability
 USUAL_CROP_LOGIT = -3
 
@@ -42,14 +48,19 @@ class InstanceHead(Architecture):
     refiner: str | None = "timm/resnet18.a1_in1k"
     # Whether to tile the large train photos. By default, only if their objects are tiny.
     tiles: bool | None = None
-    classes: list[str] = Field(default=[])  # canonical; training fills them in
+    # The DINOv2 that describes each box beside the detector, on the hub or in a folder; or null.
+    encoder: str | None = "facebook/dinov2-small"
+    encoder_cells: int = Field(default=24, ge=1, le=128)  # its patches along a side
+    # Training fills these in.
+    classes: list[str] = Field(default=[])  # canonical
+    encoder_size: int = Field(default=0, ge=0)
 
     trains_on: ClassVar[TrainsOn] = "instances"
-    starts_well: ClassVar[bool] = True
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        return {name: value for name, value in super().defaults().items() if name != "classes"}
+        filled = ("classes", "encoder_size")
+        return {name: value for name, value in super().defaults().items() if name not in filled}
 
     def build(self, sizes: Sizes, assignment: Assignment) -> Network:
         return InstanceNetwork(self, sizes, assignment)
@@ -84,23 +95,22 @@ class Scored(NamedTuple):
 
 
 class InstanceNetwork(Network):
-    """It scores all its classes in every photo, so no phrase depends on which others are asked.
-
-    Every correction starts at zero, so the untrained head answers much as its detector does.
-    """
+    """It scores all its classes in every photo, so no phrase depends on which others are asked."""
 
     def __init__(self, settings: InstanceHead, sizes: Sizes, assignment: Assignment) -> None:
         super().__init__()
         self.settings = settings
+        self.memory: dict[str, Scored] | None = None
         self.columns = {text: column for column, text in enumerate(settings.classes)}
         hidden, classes = settings.hidden, len(settings.classes)
+        inputs = sizes.region + 1 + settings.encoder_size
         self.keys = nn.Buffer(torch.zeros(classes, sizes.key))
         self.embeddings = nn.Buffer(torch.zeros(classes, sizes.embedding))
         self.counts = nn.Buffer(torch.ones(classes))  # of each class's objects in train
-        self.mean = nn.Buffer(torch.zeros(sizes.region + 1))
-        self.deviation = nn.Buffer(torch.ones(sizes.region + 1))
+        self.mean = nn.Buffer(torch.zeros(inputs))
+        self.deviation = nn.Buffer(torch.ones(inputs))
 
-        self.region_branch = nn.Linear(sizes.region + 1, hidden)
+        self.region_branch = nn.Linear(inputs, hidden)
         self.placement = nn.Linear(GEOMETRY + 5, hidden)
         self.neighbours = nn.Conv2d(hidden, hidden, 3, padding=1, groups=hidden)
         self.mix = nn.Sequential(nn.LayerNorm(hidden), nn.GELU(), nn.Dropout(settings.dropout))
@@ -122,7 +132,7 @@ class InstanceNetwork(Network):
         self.keys.copy_(classes.keys)
         self.embeddings.copy_(classes.embeddings)
         self.counts.copy_(counts)
-        rows = torch.cat([_directions(photo.untiled().features.float()) for photo in photos])
+        rows = torch.cat([self._inputs([photo.untiled()])[1] for photo in photos])
         self.mean.copy_(rows.mean(0))
         self.deviation.copy_(rows.std(0) + 1e-4)
         if resnet is not None:
@@ -140,11 +150,21 @@ class InstanceNetwork(Network):
         classes = Phrases.of(self.embeddings, self.keys)
         return self.assigner(classes.vectors(), self.settings.classes)
 
+    def _inputs(self, photos: list[Regions]) -> tuple[Tensor, Tensor]:
+        """The detector's features, and what the head reads. Their length varies widely."""
+        features = torch.cat([photo.features for photo in photos]).float()
+        lengths = features.norm(dim=1, keepdim=True).clamp_min(1e-6)
+        inputs = [features / lengths, lengths.log()]
+        if self.settings.encoder_size:
+            described: list[Any] = [photo.descriptions for photo in photos]
+            inputs.append(torch.cat(described).float())
+        return features, torch.cat(inputs, dim=1)
+
     def score_regions(self, photos: list[Regions], weights: Tensor) -> list[Scored]:
         """Each photo's regions, corrected. A tile is seen as a photo of its own."""
         views = torch.cat([photo.views for photo in photos])[:, None]
         boxes = torch.cat([photo.unit_boxes for photo in photos]).view(len(views), -1, 4)
-        features = torch.cat([photo.features for photo in photos]).float()
+        features, inputs = self._inputs(photos)
         scale = sides(views)
         local = (boxes - views[..., :2].repeat(1, 1, 2)) / scale
         grid = round(boxes.shape[1] ** 0.5)
@@ -155,15 +175,17 @@ class InstanceNetwork(Network):
             ((cells.repeat(1, 2) - local) / sides(local)).clamp(-2, 2),
             scale[..., :1].log().expand(-1, grid * grid, -1),
         ]
-        # The standardisation goes into the weights: the features are a step's largest array.
-        weight = self.region_branch.weight / self.deviation
-        rows = F.linear(_directions(features), weight, self.region_branch.bias - weight @ self.mean)
-        rows = rows + self.placement(torch.cat(cues, dim=2).flatten(0, 1))
+        factors = self.deviation.reciprocal().expand(len(views), 1, -1)
+        if self.training:
+            factors = factors * (1 + FEATURE_NOISE * torch.randn_like(factors))
+        # In place: this is a step's largest array.
+        inputs = inputs.view(len(views), grid * grid, -1).sub_(self.mean).mul_(factors)
+        rows = (self.region_branch(inputs) + self.placement(torch.cat(cues, dim=2))).flatten(0, 1)
         maps = rows.view(len(views), grid, grid, -1).permute(0, 3, 1, 2)
         rows = self.mix(rows + self.neighbours(maps).permute(0, 2, 3, 1).flatten(0, 2))
         with torch.autocast(features.device.type, enabled=False):
             logits = features @ self.keys.T
-        logits = logits + self.classifier(rows, weights)
+        logits = DETECTOR_SAY * logits + USUAL_REGION_LOGIT + self.classifier(rows, weights)
         moves = MOVE_GAIN * self.regressor(rows).float() * (sides(local) * scale).flatten(0, 1)
         counts = [len(photo.boxes) for photo in photos]
         parts = (boxes.flatten(0, 1) + moves).split(counts), logits.split(counts)
@@ -197,8 +219,25 @@ class InstanceNetwork(Network):
         boxes, changes = map(torch.cat, zip(*refined, strict=True))
         return Scored(boxes, (probabilities * changes.exp()).logit(1e-7))
 
+    def _recalled(self, photo: Regions) -> Scored:
+        if self.memory is None:
+            return self.find(photo)
+        key = tensors_digest({"boxes": photo.boxes.cpu(), "features": photo.features.cpu()})
+        found = self.memory.get(key) or self.find(photo)
+        if len(self.memory) < REMEMBERED_PHOTOS:
+            self.memory[key] = found
+        return found
+
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        self.memory = {}
+        try:
+            yield
+        finally:
+            self.memory = None
+
     def instances(self, queries: Queries) -> Instances:
-        found = list(map(self.find, queries.photos))
+        found = list(map(self._recalled, queries.photos))
         boxes = pad_sequence([photo.boxes for photo in found], batch_first=True)
         logits = pad_sequence([photo.logits for photo in found], True, -torch.inf)
         columns = self._columns(queries)
@@ -230,12 +269,6 @@ class InstanceNetwork(Network):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return decayed(self, 0.05)
-
-
-def _directions(features: Tensor) -> Tensor:
-    """(N, D) -> (N, D + 1): a detector's scale varies widely, so it is a value of its own."""
-    lengths = features.norm(dim=1, keepdim=True).clamp_min(1e-6)
-    return torch.cat([features / lengths, lengths.log()], dim=1)
 
 
 def cluster(

@@ -56,9 +56,7 @@ def _completed(classes: Classes, canonical: Callable[[str], str], sample: Sample
     boxes: dict[str, list[Box]] = {}
     for phrase in sample.phrases:
         text = canonical(phrase.text)
-        boxes.setdefault(text, []).extend(
-            box for box in phrase.boxes if (text, box) not in ignored
-        )
+        boxes.setdefault(text, []).extend(box for box in phrase.boxes if (text, box) not in ignored)
     phrases = [
         Phrase(text, boxes.get(text, []), merged=False)
         for text in dict.fromkeys(classes.get(sample.origin, ()))

@@ -80,7 +80,7 @@ def _fill(
         return
     # In an order of its own, so that runs which share a cache share the work.
     random.Random().shuffle(pending)
-    store.source.prepare()
+    store.prepare()
     if store.storage != "none":
         probes = map_on_cores(
             catching(lambda job: store.compute(request(job), False)), pending[:PROBES]

@@ -16,7 +16,7 @@ from cite.errors import DamagedFileError
 from cite.features import Can, FeatureSource
 from cite.images import read_photo
 from cite.pipeline.cache import Cache, Storage, entry_path, pack_regions, read_entry, unpack_regions
-from cite.pipeline.detail import encode_detail, with_detail
+from cite.pipeline.detail import encode_detail, prepare_detail, with_detail
 from cite.pipeline.lazy_photo import LazyPhoto
 from cite.regions import Regions
 from cite.storage import Tensors, digest, read_tensors, tensors_digest, write_tensors
@@ -58,6 +58,9 @@ class RegionStore:
     @cached_property
     def group(self) -> Path:
         return self.cache.group("regions", self.settings)
+
+    def prepare(self) -> None:
+        self.source.prepare()
 
     def of_photo(self, photo: LazyPhoto) -> Regions:
         """For a photo outside any data set."""
@@ -109,13 +112,18 @@ class RegionStore:
 
 @dataclass
 class DetailStore(RegionStore):
-    """Keeps a photo's tiles and pixels in a second entry, so that every model shares the first."""
+    """Keeps a photo's detail in a second entry, so that every model shares the first."""
 
     detail: Detail
 
     @cached_property
     def detail_group(self) -> Path:
-        return self.cache.group("detail", self.settings | self.detail.model_dump())
+        second = self.detail.encoder and self.source.second_encoder(self.detail.encoder).identity()
+        key = self.detail.model_dump() | {"encoder": second}
+        return self.cache.group("detail", self.settings | key)
+
+    def prepare(self) -> None:
+        prepare_detail(self.source, self.detail)
 
     def compute(
         self, request: Request, write: bool = True, photo: Image.Image | None = None
@@ -124,14 +132,15 @@ class DetailStore(RegionStore):
         kept = self.storage != "none"
         whole = read_entry(entry_path(self.group, request.digest)) if kept else None
         whole = whole or super().compute(request, write, photo)[0]
-        entry = encode_detail(self.source, photo, self.detail, self.storage)
+        entry = encode_detail(self.source, photo, unpack_regions(whole), self.detail, self.storage)
         if write and kept:
             write_tensors(entry_path(self.detail_group, request.digest), entry)
         return [whole, entry]
 
     def _live(self, photo: LazyPhoto) -> Regions:
-        entry = encode_detail(self.source, photo.read(), self.detail, self.storage)
-        return with_detail(super()._live(photo), entry)
+        whole = super()._live(photo)
+        entry = encode_detail(self.source, photo.read(), whole, self.detail, self.storage)
+        return with_detail(whole, entry)
 
     def _read(self, request: Request, verify: bool) -> list[Tensors]:
         path = entry_path(self.detail_group, request.digest)

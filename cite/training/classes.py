@@ -12,13 +12,15 @@ from safetensors.torch import load_file
 
 from cite.datasets import Dataset, Sample
 from cite.errors import CiteError, reason
+from cite.features import FeatureSource
 from cite.features.hub import snapshot
+from cite.grounding.saved import Model
 from cite.images import photo_size
 from cite.model.instances import InstanceHead
 from cite.pipeline.batches import FeatureSplit
 from cite.pipeline.photos import Photos
 from cite.storage import Tensors
-from cite.tiles import LARGE, USUAL_TILES, Detail
+from cite.tiles import USUAL_TILES, Detail, SecondEncoder
 from cite.words import normalise
 
 MOST_PHRASES = 200  # with more distinct ones, a table's phrases are free text
@@ -64,7 +66,31 @@ def distinct_names(names: Iterable[str], canonical: Any) -> list[str]:
     return list(first.values())
 
 
-def choose_detail(head: InstanceHead, dataset: Dataset, train: Photos) -> Detail:
+def second_encoder(
+    head: InstanceHead, source: FeatureSource, parent: Model | None
+) -> tuple[SecondEncoder | None, int]:
+    """At a pinned revision, and with the number of values that it gives."""
+    if not head.encoder:
+        return None, 0
+    settings = SecondEncoder(model=head.encoder, cells=head.encoder_cells)
+    if earlier := parent and parent.whole_detail.encoder:
+        if (earlier.model, earlier.cells) != (settings.model, settings.cells):
+            raise CiteError(
+                f"init_from has model.encoder={earlier.model} model.encoder_cells={earlier.cells}. "
+                "Give the same, since a photo is encoded once for both."
+            )
+        settings = earlier
+    encoder = source.second_encoder(settings)
+    try:
+        pinned = settings.model_copy(update={"revision": encoder.hub.revision})
+    except CiteError as error:
+        raise CiteError(f"model.encoder: {error} model.encoder=null does without one.") from error
+    return pinned, encoder.config["hidden_size"]
+
+
+def choose_detail(
+    head: InstanceHead, dataset: Dataset, train: Photos, encoder: SecondEncoder | None
+) -> Detail:
     """Unless it trains on tiles, a model tiles only photos far larger than those it has seen."""
     longest, tiny = 0, []
     for sample in train.samples.select(_spread(len(train.samples), 10 * SAMPLED_PHOTOS)):
@@ -77,7 +103,9 @@ def choose_detail(head: InstanceHead, dataset: Dataset, train: Photos) -> Detail
             for x0, y0, x1, y1 in phrase.boxes
         ]
     tiled = sum(tiny) > TINY_SHARE * len(tiny) if head.tiles is None else head.tiles
-    return Detail(tiles=USUAL_TILES, large=0 if tiled else LARGE * longest, pixels=PIXELS)
+    return Detail(
+        tiles=USUAL_TILES, large=0 if tiled else 2 * longest, pixels=PIXELS, encoder=encoder
+    )
 
 
 def _spread(count: int, most: int) -> np.ndarray:

@@ -31,6 +31,8 @@ from cite.features import FEATURES
 from cite.features.encoders import REGISTRIES as ENCODER_REGISTRIES
 from cite.grounding.run_folder import dotted
 from cite.model import ASSIGNMENTS, NETWORKS
+from cite.model.instances import InstanceHead
+from cite.model.ranker import Ranker
 from cite.registry import Registry, load_installed_plugins
 from cite.training.options import EvaluateOptions, TrainOptions
 
@@ -79,7 +81,7 @@ def name_or_root(dataset: str | PathLike[str]) -> dict[str, Any]:
 def completed(
     overrides: list[str], given: Mapping[str, Any], recognising: bool = True
 ) -> list[str]:
-    """Make Hydra ready for these overrides, and add the data set's format if they leave it out."""
+    """Make Hydra ready for these overrides, and add the format or network that they imply."""
     with _explaining():
         parsed = OverridesParser.create().parse_overrides(overrides)
 
@@ -91,6 +93,9 @@ def completed(
         import_plugins(modules)
     store_defaults()
     keys = [override.key_or_group for override in parsed] + list(dotted(given))
+    heads_own = InstanceHead.model_fields.keys() - Ranker.model_fields.keys()
+    if "model" not in keys and any(f"model.{setting}" in keys for setting in heads_own):
+        overrides = [*overrides, "model=instances"]
     # A study, or a group of the user's own, may choose the data set.
     by_own_group = any(one.is_add() and "." not in one.key_or_group for one in parsed)
     if by_own_group or not recognising or {"dataset", "study"} & set(keys):

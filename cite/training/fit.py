@@ -71,6 +71,7 @@ def fit(
     criterion: Criterion,
     train: FeatureSplit,
     val: FeatureSplit,
+    is_trained: bool,
 ) -> None:
     """Train `network`, or continue from the checkpoint, and leave it with its best weights."""
     data = GroundingData(train, val, experiment)
@@ -88,7 +89,7 @@ def fit(
         saver.splits = train.photos, val.photos
         resume = ranks.on_main(lambda: saver.path if saver.path.exists() else None)
     with redirect_stdout(sys.stderr), _passing_on_interrupts():
-        if not resume and (experiment.architecture.starts_well or experiment.parent):
+        if not resume and (experiment.architecture.starts_well or is_trained):
             trainer.validate(module, data, verbose=False)
         trainer.fit(module, data, ckpt_path=resume)
     if schedule.best_weights:

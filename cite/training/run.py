@@ -33,6 +33,7 @@ from cite.training.classes import (
     choose_detail,
     distinct_names,
     read_resnet,
+    second_encoder,
     start_network,
 )
 from cite.training.data import epoch_shares
@@ -96,18 +97,20 @@ def _fit_and_save(
     )
     log.info(f"Training on {taught} in {len(train):,} photos")
     criterion = model.config.architecture().criterion(model.network.assigner)
+    parent = experiment.parent
+    is_trained = bool(parent and parent.config.network == model.config.network)
     if rate := experiment.optimisation.backbone_lr:
         backbone = model.source.backbone()
         whole = EndToEnd(model.network, backbone, rate)
         pictured = (with_pixels(backbone, dataset, split) for split in (train, val))
-        fit(trainer, schedule, experiment, whole, criterion, *pictured)
+        fit(trainer, schedule, experiment, whole, criterion, *pictured, is_trained)
         ranks.on_main(lambda: whole.save_backbone(folder / TUNED_BACKBONE))
         model.source = model.source.with_backbone(folder / TUNED_BACKBONE)
         model.config.training["departures"] = _departures(model)
         state, stored = model.config.text_state, (experiment.cache, experiment.storage)
         val = join_features(dataset, {"val": val.photos}, model.source, state, *stored)["val"]
     else:
-        fit(trainer, schedule, experiment, model.network, criterion, train, val)
+        fit(trainer, schedule, experiment, model.network, criterion, train, val, is_trained)
 
     _calibrate(model, val, detects=experiment.head is not None)
     best = schedule.best_accuracy if schedule.best_weights else None
@@ -145,8 +148,10 @@ def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
     if head:
         if not classes:
             raise CiteError(f"{dataset.label} has no box in train.")
-        architecture = head.model_copy(update={"classes": list(map(source.canonical, classes))})
-        detail, resnet = choose_detail(head, dataset, train), read_resnet(head.refiner)
+        encoder, size = second_encoder(head, source, parent)
+        filled = {"classes": list(map(source.canonical, classes)), "encoder_size": size}
+        architecture = head.model_copy(update=filled)
+        detail, resnet = choose_detail(head, dataset, train, encoder), read_resnet(head.refiner)
     # A new head joins its parent, unless that is the same head on the same classes.
     is_same = parent and parent.config.architecture().model_dump() == architecture.model_dump()
     continued = parent if is_same else None
