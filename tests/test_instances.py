@@ -38,7 +38,7 @@ def write_yolo(root, counts, size=(128, 128), side=28):
         for kind in ("images", "labels"):
             (root / split / kind).mkdir(parents=True)
         for number in range(count):
-            photo, rows = Image.new("RGB", size, (235 - number, 230, 220 + len(split))), []
+            photo, rows = Image.new("RGB", size, (235 - number, 230, ord(split[1]) + 120)), []
             for cell in chance.permutation(9)[: 3 * (number % 6 != 1)]:
                 x, y = (np.array(divmod(cell, 3)) + 0.5) / 3 * size + chance.uniform(-5, 5, 2)
                 kind, half = chance.integers(2), side / 2
@@ -83,7 +83,10 @@ def taught(run, discs, head):
 
 @pytest.fixture
 def photo(discs):
-    return discs / "test/images/test0.png"
+    """With several red discs."""
+    labels = sorted((discs / "test/labels").iterdir())
+    found = next(p for p in labels if sum(row[0] == "0" for row in p.read_text().splitlines()) > 1)
+    return discs / f"test/images/{found.stem}.png"
 
 
 def test_a_labelled_folder_alone_gives_a_detector(taught, discs):
@@ -142,7 +145,7 @@ def test_other_phrases_stay_as_the_bare_detector_has_them(taught, tiny_detectors
 
 @pytest.fixture(scope="module")
 def table(discs, tmp_path_factory):
-    """The same photos under other names, as a table of phrases that merge their boxes."""
+    """The same photos under other names, as a table of phrases."""
     root = tmp_path_factory.mktemp("table")
     dataset = DATASETS.build({"name": "yolo", "root": discs})
     rows = ["image,phrase,x0,y0,x1,y1,split"]
@@ -159,7 +162,10 @@ def table(discs, tmp_path_factory):
 def stacked(run, trained_ranker, table, discs, head):
     """Free text, then a ranker on two phrases, then a head on two classes."""
     _, named = run(
-        f"dataset.root={table}", f"init_from={trained_ranker[1]}", "trainer.max_epochs=2"
+        f"dataset.root={table}",
+        f"init_from={trained_ranker[1]}",
+        "model=ranker",
+        "trainer.max_epochs=2",
     )
     return named, run(f"dataset.root={discs}", f"init_from={named}", *head[2:], *QUICK)[1]
 
@@ -173,11 +179,11 @@ def test_fine_tuning_forgets_nothing(trained_ranker, stacked, photo, tmp_path):
     assert_same_answers(second, third, photo, [*OTHERS, "bushing"])
 
 
-def test_init_from_the_same_classes_goes_on_from_its_weights(run, taught, discs, head, table):
-    metrics, folder = run(f"dataset.root={discs}", f"init_from={taught[1]}", *head[2:], *QUICK)
+def test_init_from_the_same_classes_goes_on_from_its_weights(run, taught, discs, table):
+    metrics, folder = run(f"dataset.root={discs}", f"init_from={taught[1]}", *QUICK)
     assert metrics["val_ap"] >= taught[0]["val_ap"] - 1e-6 and cite.load(folder).model.base is None
     with pytest.raises(cite.CiteError, match="learned classes"):
-        run(f"dataset.root={table}", f"init_from={taught[1]}")
+        run(f"dataset.root={table}", f"init_from={taught[1]}", "model=ranker")
 
 
 def test_onnx_detects_and_grounds_as_the_package(stacked, taught, photo, tmp_path, monkeypatch):

@@ -187,6 +187,7 @@ class Model:
 
     def save(self, folder: Path) -> None:
         with replacing(folder, durable=True) as partial:
+            partial.mkdir()
             if self.text_file:
                 # A link, so that a sweep's runs share one PCA projection on disk.
                 link_or_copy(self.text_file, partial / TEXT_STATE)

@@ -54,11 +54,18 @@ def experiment_from(config: Config) -> Experiment:
     runtime = cache.runtime(options.trainer.device())
     dataset = DATASETS.build(options.dataset)
     architecture, parent = NETWORKS.build(options.model), None
+    assign = options.assign
     if options.init_from:
         parent = _parent(options.init_from, architecture, config, runtime)
         source = parent.source
-        if architecture.trains_on != "instances":
-            architecture = parent.config.architecture()
+        if (
+            parent.config.network["name"] == architecture.name
+            or architecture.trains_on != "instances"
+        ):
+            typed = (key.partition(".")[2] for key in config.typed_in("model"))
+            changes = {key: options.model[key] for key in typed if key}
+            architecture = NETWORKS.build(parent.config.network | changes)
+            assign = assign if config.typed_in("assign") else parent.config.assignment
     else:
         source = _source(config).place(runtime)
 
@@ -83,7 +90,7 @@ def experiment_from(config: Config) -> Experiment:
         dataset=dataset,
         source=source,
         architecture=architecture,
-        assignment=ASSIGNMENTS.build(options.assign),
+        assignment=ASSIGNMENTS.build(assign),
         sampling=options.sampling if architecture.trains_on == "pairs" else None,
         optimisation=options.optim,
         parent=parent,
@@ -116,6 +123,8 @@ def _parent(name: str, recipes_own: Architecture, config: Config, runtime: Runti
     # The instance head is a new network beside the saved one.
     is_new = recipes_own.trains_on == "instances"
     kept = ("features",) if is_new else SAVED_GROUPS
+    if recipes_own.name == parent.config.network["name"]:  # naming it changes nothing
+        config = config._replace(typed=[key for key in config.typed if key != "model"])
     _keep_saved(parent, config, kept, "init_from keeps the saved network and features")
     if parent.config.architecture().trains_on == "instances" and not is_new:
         raise CiteError(

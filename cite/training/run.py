@@ -19,7 +19,7 @@ from cite.grounding.detection import calibrate_detection
 from cite.grounding.evaluation import Evaluation
 from cite.grounding.run_folder import CHECKPOINT, MODEL, TUNED_BACKBONE
 from cite.grounding.saved import Model, ModelConfig, load_model
-from cite.model import Calibration, TrainingPhrases
+from cite.model import ASSIGNMENTS, Architecture, Calibration, TrainingPhrases
 from cite.pipeline.batches import FeatureSplit
 from cite.pipeline.classes import Classes, asking_classes, class_names
 from cite.pipeline.index import open_index
@@ -153,8 +153,7 @@ def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
         architecture = head.model_copy(update=filled)
         detail, resnet = choose_detail(head, dataset, train, encoder), read_resnet(head.refiner)
     # A new head joins its parent, unless that is the same head on the same classes.
-    is_same = parent and parent.config.architecture().model_dump() == architecture.model_dump()
-    continued = parent if is_same else None
+    continued = parent if parent and _is_built_as(parent, architecture, experiment) else None
     if parent:
         text_file, text_state = parent.text_file, parent.config.text_state
     else:
@@ -202,6 +201,12 @@ def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
         "departures": _departures(model),
     }
     return model, splits
+
+
+def _is_built_as(model: Model, architecture: Architecture, experiment: Experiment) -> bool:
+    saved = model.config.architecture(), ASSIGNMENTS.build(model.config.assignment)
+    wanted = architecture, experiment.assignment
+    return [part.model_dump() for part in saved] == [part.model_dump() for part in wanted]
 
 
 def _open_photos(experiment: Experiment) -> dict[str, Photos]:
