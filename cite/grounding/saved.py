@@ -47,7 +47,7 @@ CONFIG, WEIGHTS, TEXT_STATE = "config.json", "weights.safetensors", "text.safete
 BASE = "base"  # the folder of the model that answers the phrases which this one was not taught
 ZERO_SHOT = Calibration(threshold=0.1)  # a detector's own scores, cut as in transformers
 # Of a box being right, as benchmarks/zero_shot.py fits it on COCO photos.
-FITTED = {"google/owlvit-base-patch32": Calibration(slope=1.0, intercept=0.0, threshold=0.1)}
+FITTED = {"google/owlvit-base-patch32": Calibration(slope=1.685, intercept=1.734, threshold=0.136)}
 BY_EXAMPLE = Calibration(threshold=0.1)
 
 

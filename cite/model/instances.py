@@ -33,7 +33,7 @@ FEWEST_CANDIDATES, MOST_CANDIDATES, LEAST_PROBABILITY = 8, 1000, 0.05
 TRAINING_CANDIDATES = 40  # of a photo, among which the refiner meets the head's mistakes
 CROPS_AT_ONCE = 128
 REMEMBERED_PHOTOS = 1000
-REFINER_SAY, DOUBT_COST = 0.5, 8  # in a box's log probability
+REFINER_SAY, DOUBT_COST = 0.25, 4  # in a box's log probability
 USUAL_CROP_LOGIT = -3
 
 
@@ -214,6 +214,7 @@ class InstanceNetwork(Network):
         weights, _ = self.concept_weights()
         (regions,) = self.score_regions([photo], weights)
         boxes, probabilities = cluster(regions, area(photo.boxes) > 0)
+        torch._check(boxes.shape[0] > 0)  # which an export cannot tell
         parts = [boxes] if torch.compiler.is_exporting() else boxes.split(CROPS_AT_ONCE)
         refined = (self.refine(photo.pixels, part, weights) for part in parts)
         boxes, changes = map(torch.cat, zip(*refined, strict=True))

@@ -122,15 +122,15 @@ def _parent(name: str, recipes_own: Architecture, config: Config, runtime: Runti
     parent = open_model(name, runtime)
     # The instance head is a new network beside the saved one.
     is_new = recipes_own.trains_on == "instances"
-    kept = ("features",) if is_new else SAVED_GROUPS
-    if recipes_own.name == parent.config.network["name"]:  # naming it changes nothing
-        config = config._replace(typed=[key for key in config.typed if key != "model"])
-    _keep_saved(parent, config, kept, "init_from keeps the saved network and features")
     if parent.config.architecture().trains_on == "instances" and not is_new:
         raise CiteError(
             f"init_from={name} learned classes, and cannot go on to free text. Start from the "
             "bundled model, or add model=instances to take these phrases as classes."
         )
+    kept = ("features",) if is_new else SAVED_GROUPS
+    if recipes_own.name == parent.config.network["name"]:  # naming it changes nothing
+        config = config._replace(typed=[key for key in config.typed if key != "model"])
+    _keep_saved(parent, config, kept, "init_from keeps the saved network and features")
     on_detector = Can.SCORE_REGIONS in parent.config.architecture().needs()
     if on_detector != (Can.SCORE_REGIONS in recipes_own.needs()):
         recipe = "detector" if on_detector else "paper"
