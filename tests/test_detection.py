@@ -14,15 +14,15 @@ from reference import boxes, make_queries, plain_iou
 from cite.boxes import area
 from cite.grounding.average_precision import InstanceTally, judge_instances
 from cite.grounding.calibration import fit_detection
-from cite.model import Calibration, Detected, Instances, decode_instances
+from cite.model import BoxCalibration, Detected, Instances, decode_instances
 from cite.model.refiner import CONTEXT, DEVIATION, MEAN, cut_crops, mirrored, to_boxes, to_edges
 from cite.tiles import LARGE, OVERLAP, placed, tile_windows
-from cite.wordings import Match, Wordings
+from cite.wordings import Match, Wordings, as_caption
 
 
 def decoded(found, logits, threshold, has_groups=False):
     instances = Instances(torch.tensor([found]).float(), torch.as_tensor(logits)[None], has_groups)
-    return decode_instances(instances, Calibration(), threshold).boxes.tolist()
+    return decode_instances(instances, BoxCalibration(), threshold).boxes.tolist()
 
 
 @given(st.lists(boxes(8), min_size=1, max_size=25), st.floats(0, 1), st.booleans())
@@ -45,6 +45,28 @@ def test_a_box_around_a_group_goes_but_one_around_small_parts_stays():
     bus = [0, 0, 100, 60]
     assert decoded([bus, *pair], [1.0, 0.9, 0.8], 0.5, has_groups=True) == [bus, *pair]
     assert decoded([[5, 5, 5, 5], group], [3.0, -torch.inf], 0) == []
+
+
+def test_weak_boxes_count_only_beside_a_confident_one_of_their_own_kind():
+    found = torch.tensor([[0.0, 0, 9, 9], [10, 0, 19, 9]]).expand(3, -1, -1)
+    logits = torch.tensor([[0.5, -0.5], [-0.5, -0.5], [4.0, -0.5]])
+    calibration = BoxCalibration(gap=1, first=0.5, threshold=0.15)
+    detected = decode_instances(Instances(found, logits), calibration)
+    assert detected.query.tolist() == [0, 0, 2]
+    torch.testing.assert_close(detected.scores, torch.tensor([0.5, -1.5, 4]).sigmoid())
+    assert decode_instances(Instances(found, logits), calibration, 0.3).query.tolist() == [
+        0,
+        1,
+        1,
+        2,
+    ]
+
+
+def test_a_detector_is_asked_in_one_form():
+    assert {as_caption(text) for text in ("Owl", "an owl", "a photo of the owl")} == {
+        "a photo of an owl"
+    }
+    assert as_caption(long := "the man who stands by the red door") == long
 
 
 @settings(max_examples=15)

@@ -149,7 +149,9 @@ def export_onnx(model: Model, folder: Path) -> None:
         }
         write_json(partial / "onnx.json", description)
         helper = Path(wordings.__file__).read_text("utf-8")
-        script = RUNNER.read_text("utf-8").replace("from cite.wordings import Wordings\n", helper)
+        script = RUNNER.read_text("utf-8").replace(
+            "from cite.wordings import Wordings, as_caption\n", helper
+        )
         (partial / "ground.py").write_text(script, "utf-8")
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from tokenizers import Tokenizer
 
-from cite.wordings import Wordings
+from cite.wordings import Wordings, as_caption
 
 
 class Answer(NamedTuple):
@@ -75,7 +75,7 @@ class OnnxGrounder:
             raise ValueError("This model has no classes of its own. Say what to find.")
         return [
             {"phrase": phrase, "box": (box * (photo.size * 2)).tolist(), "score": score.item()}
-            for phrase, answer in zip(phrases, self._answers(photo, phrases), strict=True)
+            for phrase, answer in zip(phrases, self._answers(photo, phrases, True), strict=True)
             for box, score in zip(*self._objects(answer, threshold), strict=True)
         ]
 
@@ -83,9 +83,14 @@ class OnnxGrounder:
         inputs = {"boxes": answer.candidates, "logits": answer.logits}
         kept, is_group = self.nms_graph.run(None, inputs)
         kept = kept if answer.settings.get("pixels") else kept[~is_group]
-        scores = _probabilities(answer.logits[kept], answer.settings)
-        least = answer.settings["detection"]["threshold"] if threshold is None else threshold
-        return answer.candidates[kept[scores >= least]], scores[scores >= least]
+        scores, fitted = (
+            _probabilities(answer.logits, answer.settings),
+            answer.settings["detection"],
+        )
+        if threshold is None:
+            threshold = fitted["threshold"] if scores.max() >= fitted["first"] else np.inf
+        kept = kept[scores[kept] >= threshold]
+        return answer.candidates[kept], scores[kept]
 
     def _regions(self, photo: Image.Image) -> dict[str, np.ndarray]:
         side, size = self.settings["side"], np.array(photo.size * 2, np.float32)
@@ -96,13 +101,21 @@ class OnnxGrounder:
         boxes, features = self.photo_graph.run(None, {"pixels": np.asarray(square)})
         return {"boxes": (boxes / covered).clip(0, 1), "features": features}
 
-    def _answers(self, photo: Image.Image, phrases: Sequence[str]) -> Iterator[Answer]:
+    def _read(self, text: str, regions: dict[str, np.ndarray]) -> list:
+        tokens = np.array(self.tokenizer.encode(text).ids, np.int64)
+        return self.phrase_graph.run(None, {"tokens": tokens} | regions)
+
+    def _answers(
+        self, photo: Image.Image, phrases: Sequence[str], detecting: bool = False
+    ) -> Iterator[Answer]:
         """A trained class's wordings go to its network, and other phrases to the general one."""
         regions, found = self._regions(photo), {}
         for phrase in phrases:
             text = unicodedata.normalize("NFKC", phrase).translate(self.replaced).casefold()
-            tokens = np.array(self.tokenizer.encode(" ".join(text.split())).ids, np.int64)
-            *outputs, embedding = self.phrase_graph.run(None, {"tokens": tokens} | regions)
+            read = as_caption(text) if detecting else " ".join(text.split())
+            *outputs, embedding = self._read(read, regions)
+            if detecting and self.taught:
+                embedding = self._read(" ".join(text.split()), regions)[-1]
             answer = _answer(outputs, regions, self.settings)
             for own, wordings, graph in self.taught:
                 cosines = (own["embeddings"] @ embedding).tolist()
@@ -130,6 +143,7 @@ def _answer(outputs: list, regions: dict[str, np.ndarray], settings: dict[str, A
 
 def _probabilities(logits: np.ndarray, settings: dict[str, Any]) -> np.ndarray:
     fitted = settings["detection"]
+    logits = logits - fitted["gap"] * (logits.max() - logits)
     return (1 + np.tanh((fitted["slope"] * logits + fitted["intercept"]) / 2)) / 2
 
 

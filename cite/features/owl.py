@@ -23,7 +23,7 @@ from cite.phrases import Phrases
 # CLIP's, for each channel.
 MEAN, DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 HEADS = {"vision": 12, "text": 8}  # where a config leaves them out
-NEAR_BEST, EXAMPLE_LENGTH = 0.8, 0.3
+NEAR_BEST = 0.8  # of the best IoU with an example
 
 # Given a stage's name, its layers and its input's shape, makes the function that runs it.
 type Freezer = Callable[[str, Callable[[], nn.Module], Sequence[int]], Frozen]
@@ -125,7 +125,7 @@ class Owl:
         usual = classes.mean(0)
         on_object = overlaps >= NEAR_BEST * overlaps.max()
         chosen = (classes @ usual).where(on_object, torch.inf).argmin()
-        return self._phrases(EXAMPLE_LENGTH * F.normalize(classes[chosen, None]))
+        return self._phrases(F.normalize(classes[chosen, None] - usual))
 
     def _phrases(self, texts: Tensor) -> Phrases:
         offsets = torch.stack([texts @ self.class_bias, torch.ones_like(texts[:, 0])], dim=1)

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from cite.model import Calibration
+from cite.model import BoxCalibration, Calibration
 
 SMALLEST_SLOPE = 1e-3  # probabilities must keep the order of the logits
 # Where val leaves a wide choice of thresholds: the logit to prefer, and how far to keep from val's.
@@ -29,7 +29,7 @@ def fit_calibration(present: np.ndarray, absent: np.ndarray) -> Calibration:
     return Calibration(slope=slope, intercept=intercept, threshold=float(cuts[best] + below) / 2)
 
 
-def fit_detection(logits: np.ndarray, hits: np.ndarray, objects: int) -> Calibration:
+def fit_detection(logits: np.ndarray, hits: np.ndarray, objects: int) -> BoxCalibration:
     """Platt scaling of boxes' logits, then the threshold with the best F1.
 
     False boxes are the negatives, so it needs no absent class. Platt's softened labels keep a
@@ -40,7 +40,7 @@ def fit_detection(logits: np.ndarray, hits: np.ndarray, objects: int) -> Calibra
     order = np.argsort(-logits, kind="stable")
     logits, hits, right = logits[order], hits[order], int(hits.sum())
     if not right:
-        return Calibration(threshold=float(torch.tensor(USUAL_CUT).sigmoid()))
+        return BoxCalibration(threshold=float(torch.tensor(USUAL_CUT).sigmoid()))
     soft = np.where(hits, (right + 1) / (right + 2), 1 / (len(hits) - right + 2))
     rows, labels = labelled(logits, logits)
     fitted = LogisticRegression(alpha=0.01).fit(
@@ -51,8 +51,8 @@ def fit_detection(logits: np.ndarray, hits: np.ndarray, objects: int) -> Calibra
     above, below = logits[best], np.append(logits, -np.inf)[best + 1]
     margin = min(MARGIN, (above - below) / 2)
     cut = torch.tensor(np.clip(USUAL_CUT, below + margin, above - margin))
-    threshold = Calibration(slope=slope, intercept=intercept).probabilities(cut)
-    return Calibration(slope=slope, intercept=intercept, threshold=float(threshold))
+    threshold = BoxCalibration(slope=slope, intercept=intercept).probabilities(cut)
+    return BoxCalibration(slope=slope, intercept=intercept, threshold=float(threshold))
 
 
 def labelled(present: np.ndarray, absent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

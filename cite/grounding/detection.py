@@ -20,7 +20,7 @@ from cite.grounding.average_precision import (
 from cite.grounding.calibration import fit_detection
 from cite.grounding.routing import detect_queries
 from cite.grounding.saved import Model
-from cite.model import Calibration
+from cite.model import BoxCalibration
 from cite.pipeline.batches import DETAILED_PHOTOS, FeatureSplit
 from cite.pipeline.classes import Classes, asking_classes
 from cite.runtime import progress
@@ -40,7 +40,7 @@ def judge_split(model: Model, split: FeatureSplit) -> list[list[Answered]]:
     return list(chain(*progress(ranks.map_shared(judge, batches), label, "batch", len(batches))))
 
 
-def calibrate_detection(model: Model, val: FeatureSplit) -> Calibration:
+def calibrate_detection(model: Model, val: FeatureSplit) -> BoxCalibration:
     """For a split from `asking_classes`."""
     tally = InstanceTally(judge_split(model, val))
     return fit_detection(*tally.judged(), tally.objects)

@@ -18,7 +18,7 @@ from cite.grounding.saved import Model
 from cite.model import Answers, Detected, Outputs, Queries, decode_instances
 from cite.phrases import Phrases
 from cite.tiles import NO_DETAIL, Detail
-from cite.wordings import Match
+from cite.wordings import Match, as_caption
 
 
 class Reader(NamedTuple):
@@ -61,6 +61,9 @@ def routes(model: Model, queries: Queries, detecting: bool) -> Iterator[Route]:
             part = replace(
                 part, texts=known.texts, phrases=known.phrases, phrase_of=places[part.phrase_of]
             )
+        elif detecting and own.captions:
+            texts = [as_caption(text) for text in part.texts]
+            part = replace(part, phrases=own.captions.features(texts))
         tiles = own.detail(detecting).most_tiles
         photos = [photo if tiles(photo.size) else photo.untiled() for photo in part.photos]
         yield Route(own, rows, replace(part, photos=photos))

@@ -20,6 +20,7 @@ from cite.model import (
     NETWORKS,
     Answers,
     Architecture,
+    BoxCalibration,
     Calibration,
     Instances,
     Network,
@@ -29,6 +30,7 @@ from cite.model import (
     decode,
 )
 from cite.pipeline.cache import Storage
+from cite.pipeline.phrase_store import PhraseStore, RecentPhrases
 from cite.registry import Settings, parse
 from cite.runtime import EncoderPrecision, Precision, Runtime, autocast
 from cite.storage import (
@@ -46,9 +48,14 @@ FORMAT_VERSION = 3
 CONFIG, WEIGHTS, TEXT_STATE = "config.json", "weights.safetensors", "text.safetensors"
 BASE = "base"  # the folder of the model that answers the phrases which this one was not taught
 ZERO_SHOT = Calibration(threshold=0.1)  # a detector's own scores, cut as in transformers
-# Of a box being right, as benchmarks/zero_shot.py fits it on COCO photos.
-FITTED = {"google/owlvit-base-patch32": Calibration(slope=1.685, intercept=1.734, threshold=0.136)}
-BY_EXAMPLE = Calibration(threshold=0.1)
+# As benchmarks/zero_shot.py fits them on COCO photos: for a phrase, and for an example.
+FITTED = {
+    "google/owlvit-base-patch32": (
+        BoxCalibration(slope=1.03, intercept=1.71, gap=1.41, first=0.32, threshold=0.15),
+        BoxCalibration(slope=0.97, intercept=-0.44, threshold=0.14),
+    )
+}
+UNFITTED = (BoxCalibration(threshold=ZERO_SHOT.threshold),) * 2
 
 
 class _Precision(Settings):
@@ -69,7 +76,7 @@ class ModelConfig(Settings):
     calibration: Calibration = Calibration()  # of presence
     # With classes, the network answers only their wordings, and has these for `detect` too.
     classes: list[str] = Field(default=[])
-    detection: Calibration | None = None
+    detection: BoxCalibration | None = None
     detail: Detail = NO_DETAIL
     has_base: bool = False  # if not, the untrained detector answers other phrases
     training: dict[str, Any] = Field(default_factory=dict)  # where the model came from
@@ -89,6 +96,7 @@ class Model:
     text_file: Path | None
     device: torch.device
     base: Model | None = None
+    captions: PhraseStore | None = None  # if it detects a phrase by `as_caption` of it
 
     @classmethod
     def of_detector(cls, source: FeatureSource, sizes: Sizes, device: torch.device) -> Model:
@@ -99,10 +107,12 @@ class Model:
             sizes=sizes,
             precision="32-true",
             calibration=ZERO_SHOT,
-            detection=FITTED.get(source.model_dump().get("model", "")),
+            detection=_fitted(source)[0],
             training={"departures": source.departures()},
         )
-        return cls(config, config.build_network(), source, None, device)
+        return cls(
+            config, config.build_network(), source, None, device, None, RecentPhrases(source)
+        )
 
     @property
     def is_trained(self) -> bool:
@@ -121,8 +131,9 @@ class Model:
     @cached_property
     def by_example(self) -> Model:
         """No network has learned examples, and their logits are on a scale of their own."""
-        changes = {"calibration": BY_EXAMPLE, "detection": BY_EXAMPLE}
-        return replace(self.zero_shot, config=self.zero_shot.config.model_copy(update=changes))
+        changes = dict.fromkeys(("calibration", "detection"), _fitted(self.source)[1])
+        config = self.zero_shot.config.model_copy(update=changes)
+        return replace(self.zero_shot, config=config, captions=None)
 
     @property
     def for_detection(self) -> Model:
@@ -134,8 +145,8 @@ class Model:
         return Vocabulary(self.config.classes, self.source)
 
     @property
-    def detection(self) -> Calibration:
-        return self.config.detection or self.config.calibration
+    def detection(self) -> BoxCalibration:
+        return self.config.detection or BoxCalibration(**self.config.calibration.model_dump())
 
     @property
     def whole_detail(self) -> Detail:
@@ -201,6 +212,10 @@ class Model:
         write_json(folder / CONFIG, self.config.model_dump(mode="json") | changes)
         if self.base:
             self.base._save_network(folder / BASE, features)
+
+
+def _fitted(source: FeatureSource) -> tuple[BoxCalibration, ...]:
+    return FITTED.get(source.model_dump().get("model", ""), UNFITTED)
 
 
 def load_model(folder: Path, runtime: Runtime) -> Model:

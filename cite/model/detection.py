@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from cite.boxes import area, intersection
@@ -16,6 +17,13 @@ MOST_CANDIDATES = 3000  # of one phrase in one photo
 # A group's members lie this much inside it, and have at least this share of its odds.
 MEMBER_INSIDE, MEMBER_ODDS = 0.85, 0.25
 MEMBERS_COVER = 0.3  # of a group's box, at least
+
+
+class BoxCalibration(Calibration):
+    """Turns a box's logit into the probability that it is right. `threshold` is on that."""
+
+    gap: float = Field(default=0.0, ge=0)  # the cost of lying below the phrase's best box
+    first: float = Field(default=0.0, ge=0, le=1)  # what that best box must score, for any to count
 
 
 class Detected(NamedTuple):
@@ -37,13 +45,15 @@ class Detected(NamedTuple):
 
 
 def decode_instances(
-    instances: Instances, calibration: Calibration, threshold: float | None = None
+    instances: Instances, calibration: BoxCalibration, threshold: float | None = None
 ) -> Detected:
-    """A lower threshold only adds boxes. By default it is the calibration's."""
-    threshold = calibration.threshold if threshold is None else threshold
+    """A lower threshold only adds boxes. Without one, the calibration decides."""
     boxes, logits = instances.boxes.float().cpu(), instances.logits.float().cpu()
-    scores = calibration.probabilities(logits)
-    accepted = (scores >= threshold) & (logits > -torch.inf)
+    gaps = (logits.amax(1, keepdim=True) - logits).nan_to_num()
+    scores = calibration.probabilities(logits - calibration.gap * gaps)
+    confident = scores >= calibration.threshold
+    confident &= scores.amax(1, keepdim=True) >= calibration.first
+    accepted = (confident if threshold is None else scores >= threshold) & (logits > -torch.inf)
     chosen = [torch.empty(0, 2, dtype=torch.long)]
     for query in accepted.any(1).nonzero()[:, 0].tolist():
         own, strengths = boxes[query], logits[query]
@@ -55,7 +65,7 @@ def decode_instances(
         order = order[accepted[query, order]]
         chosen.append(torch.stack([torch.full_like(order, query), order], dim=1))
     rows, columns = torch.cat(chosen).T
-    fields = boxes, logits, scores, scores >= calibration.threshold
+    fields = boxes, logits, scores, confident
     return Detected(rows, *(values[rows, columns] for values in fields))
 
 

@@ -15,8 +15,7 @@ from cite import ranks
 from cite.boxes import area
 from cite.grounding.average_precision import LOWEST_SCORE, Answered, InstanceTally, judge_instances
 from cite.grounding.metrics import top_hits
-from cite.model import Criterion, Network, Pairs, Queries, decode, decode_instances
-from cite.model.decoding import UNCALIBRATED
+from cite.model import BoxCalibration, Criterion, Network, Pairs, Queries, decode, decode_instances
 from cite.storage import Tensors, digest
 from cite.training.settings import Optimisation
 
@@ -102,7 +101,9 @@ class GroundingModule(LightningModule):
         if queries is None:
             return
         if self.detects:
-            found = decode_instances(self.candidate.instances(queries), UNCALIBRATED, LOWEST_SCORE)
+            found = decode_instances(
+                self.candidate.instances(queries), BoxCalibration(), LOWEST_SCORE
+            )
             found = found._replace(confident=torch.zeros_like(found.confident))
             for origin, answers in zip(
                 queries.origins, judge_instances(queries, found), strict=True

@@ -131,7 +131,8 @@ def _calibrate(model: Model, val: FeatureSplit, detects: bool) -> None:
         config.detection, config.calibration = None, Calibration()
         config.detection = calibrate_detection(model, asked)
     presence = None if detects else calibrate(model, val)
-    config.calibration = presence or config.detection or Calibration()
+    of_boxes = config.detection.model_dump(exclude={"gap", "first"}) if config.detection else {}
+    config.calibration = presence or Calibration(**of_boxes)
 
 
 def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
