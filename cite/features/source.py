@@ -78,7 +78,7 @@ class FeatureSource(TextReader):
     def second_encoder(self, settings: SecondEncoder) -> Dino:
         """It runs where this source does and in its precision, and is exported with it."""
         if settings not in self._second_encoders:
-            precision = getattr(self, "precision", "auto")
+            precision: Any = getattr(self, "precision", "auto")
             encoder = Dino(**settings.model_dump(), precision=precision)
             encoder.use(self._runtime)
             if self._own_copy and (self._own_copy / SECOND_COPY).is_dir():

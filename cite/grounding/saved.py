@@ -51,7 +51,7 @@ ZERO_SHOT = Calibration(threshold=0.1)  # a detector's own scores, cut as in tra
 # As benchmarks/zero_shot.py fits them on COCO photos: for a phrase, and for an example.
 FITTED = {
     "google/owlvit-base-patch32": (
-        BoxCalibration(slope=1.03, intercept=1.71, gap=1.41, first=0.32, threshold=0.15),
+        BoxCalibration(slope=1.03, intercept=1.71, gap=1.41, first=0.32, threshold=0.16),
         BoxCalibration(slope=0.97, intercept=-0.44, threshold=0.14),
     )
 }

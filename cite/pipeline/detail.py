@@ -47,6 +47,5 @@ def encode_detail(
 
 def with_detail(whole: Regions, entry: Tensors) -> Regions:
     regions = whole.joined(unpack_regions(entry)) if "tiles" in entry else whole
-    return replace(
-        regions, **{name: entry.get(name) for name in ("tiles", "pixels", "descriptions")}
-    )  # type: ignore[arg-type]
+    tiles, pixels, descriptions = map(entry.get, ("tiles", "pixels", "descriptions"))
+    return replace(regions, tiles=tiles, pixels=pixels, descriptions=descriptions)

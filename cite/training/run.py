@@ -102,8 +102,8 @@ def _fit_and_save(
     if rate := experiment.optimisation.backbone_lr:
         backbone = model.source.backbone()
         whole = EndToEnd(model.network, backbone, rate)
-        pictured = (with_pixels(backbone, dataset, split) for split in (train, val))
-        fit(trainer, schedule, experiment, whole, criterion, *pictured, is_trained)
+        train, shown = (with_pixels(backbone, dataset, split) for split in (train, val))
+        fit(trainer, schedule, experiment, whole, criterion, train, shown, is_trained)
         ranks.on_main(lambda: whole.save_backbone(folder / TUNED_BACKBONE))
         model.source = model.source.with_backbone(folder / TUNED_BACKBONE)
         model.config.training["departures"] = _departures(model)

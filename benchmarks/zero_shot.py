@@ -1,0 +1,112 @@
+"""Fit the bare detector's scores on val, for phrases and for examples.
+
+    python benchmarks/zero_shot.py COCO_ROOT
+
+Each photo is asked for its own classes and as many absent ones, as a user asks for what may be
+there. The constants in cite/grounding/saved.py come from here.
+"""
+
+import random
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+from common import print_hardware, report
+from sklearn.linear_model import LogisticRegression
+
+import cite
+from cite.datasets import DATASETS
+from cite.grounding.average_precision import HIT, InstanceTally
+from cite.grounding.calibration import fit_detection
+from cite.grounding.detection import judge_split
+from cite.grounding.examples import encode_example
+from cite.model import BoxCalibration
+from cite.phrases import Phrases
+from cite.pipeline.cache import Cache
+from cite.pipeline.classes import asking_classes, class_names
+from cite.pipeline.index import open_index
+from cite.pipeline.splits import join_features, open_photos
+
+EXAMPLE_CLASSES, SMALLEST_EXAMPLE = 24, 50
+LEAST_LOGIT = -3.9
+
+
+def at_even_odds(split):
+    completed = split.photos.samples.restated
+
+    def restate(sample):
+        phrases = completed(sample).phrases
+        own, absent = ([p for p in phrases if bool(p.boxes) == has] for has in (True, False))
+        return sample._replace(
+            phrases=own + random.Random(sample.id).sample(absent, max(1, len(own)))
+        )
+
+    photos = replace(split.photos, samples=split.photos.samples.restating(restate))
+    return replace(split, photos=photos)
+
+
+def judged(model, split, label):
+    """Reports on the model's own scores, and gives the boxes by their raw logits."""
+    tally = InstanceTally(judge_split(model, split))
+    for name, value in (tally.average_precision() | tally.at_threshold()).items():
+        if name in ("ap50", "precision", "recall"):
+            report(f"{label}: {name}", 100 * value, "%")
+    raw = replace(model, config=model.config.model_copy(update={"detection": BoxCalibration()}))
+    return InstanceTally(judge_split(raw, split))
+
+
+def fit_with_gaps(tally):
+    rows = [
+        (logit, logit - own.logits[0], outcome == HIT)
+        for own in tally.answers
+        for logit, outcome in zip(own.logits, own.outcomes, strict=True)
+        if logit > LEAST_LOGIT
+    ]
+    inputs, hits = np.array(rows)[:, :2], np.array(rows)[:, 2] > 0
+    fitted = LogisticRegression().fit(inputs, hits)
+    scores = fitted.predict_proba(inputs)[:, 1]
+    order = np.argsort(-scores)
+    best = (hits[order].cumsum() / (np.arange(1, len(hits) + 1) + tally.objects)).argmax()
+    (slope, gap), intercept = fitted.coef_[0], fitted.intercept_[0]
+    print(
+        f"slope={slope:.2f} {intercept=:.2f} gap={gap / slope:.2f} first={scores[order[best]]:.2f}"
+    )
+
+
+def examples(dataset, train, names):
+    """Each class's first object in train that is not small."""
+    found = {}
+    for sample in train:
+        for text, boxes, *_ in sample.phrases:
+            x0, y0, x1, y1 = boxes[0]
+            if text in names and min(x1 - x0, y1 - y0) > SMALLEST_EXAMPLE:
+                found.setdefault(text, cite.Example(dataset.photo_path(sample), boxes[0]))
+    return found
+
+
+def main(root):
+    print_hardware()
+    model = cite.load("google/owlvit-base-patch32").model
+    dataset = DATASETS.build({"name": "coco", "root": root})
+    index = open_index(dataset, Cache())
+    opened = open_photos(dataset, index, ["val"])
+    val = join_features(dataset, opened, model.source, "", Cache(), "float16")["val"]
+    every = asking_classes(val, class_names(dataset, index.splits["train"]))
+    fit_with_gaps(judged(model, at_even_odds(every), "Phrases"))
+
+    counts = Counter(phrase.text for sample in val.photos.samples for phrase in sample.phrases)
+    common = [name for name, _ in counts.most_common(EXAMPLE_CLASSES)]
+    shown = examples(dataset, index.splits["train"], common)
+    split = at_even_odds(asking_classes(val, {"": list(shown)}))
+    judged(model, split, "The commonest classes by name")
+    split.phrases.hold(
+        shown,
+        lambda texts: Phrases.concatenate([encode_example(model.source, shown[t]) for t in texts]),
+    )
+    tally = judged(model.by_example, split, "The same by one example each")
+    print(fit_detection(*tally.judged(), tally.objects))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
