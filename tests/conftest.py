@@ -121,6 +121,7 @@ def on_detector(tiny_detectors):
         "recipe=detector",
         f"detector.model={tiny_detectors['owlvit']}",
         "detector.precision=float32",
+        "model=ranker",
         "model.M=8",
         "trainer.max_epochs=2",
     ]

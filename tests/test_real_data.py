@@ -82,7 +82,7 @@ def test_real_photos_in_each_format(real_data, tmp_path, write):
 
 
 def test_the_real_coco_folder_trains(real_data, run, on_detector):
-    for recipe in (["recipe=demo", "trainer.max_epochs=1"], [*on_detector, "model=ranker"]):
+    for recipe in (["recipe=demo", "trainer.max_epochs=1"], on_detector):
         metrics, _ = run("dataset=coco", f"dataset.root={real_data / 'coco'}", *recipe)
         assert (
             metrics["split"] == "val"

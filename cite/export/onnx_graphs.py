@@ -131,7 +131,7 @@ def export_onnx(model: Model, folder: Path) -> None:
         photo = PhotoGraph(owl)
         _write(photo, {"pixels": pixels}, ["boxes", "features"], partial / "photo.onnx")
         regions = dict(zip(("boxes", "features"), photo(pixels), strict=True))
-        inputs, outputs = {"tokens": tokens} | regions, [*ANSWER, "embedding"]
+        inputs, outputs = {"tokens": tokens} | regions, [*ANSWER, "phrase_embedding"]
         _write(PhraseGraph(owl, model), inputs, outputs, partial / "phrase.onnx")
         inputs = {"boxes": regions["boxes"], "logits": regions["features"][:, 0].clone()}
         _write(NmsGraph(), inputs, ["kept", "is_group"], partial / "nms.onnx", boxes=1, logits=1)

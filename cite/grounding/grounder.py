@@ -27,7 +27,7 @@ from cite.grounding.questions import (
     check_tiles,
     questions_for,
 )
-from cite.grounding.results import Hits
+from cite.grounding.results import Hit, Hits
 from cite.grounding.saved import Model
 from cite.images import PhotoLike, photos_in
 from cite.pipeline.batches import DETAILED_PHOTOS, MAX_PHOTOS
@@ -42,6 +42,7 @@ from cite.tiles import NO_DETAIL, USUAL_TILES, Detail, tile_windows
 log = logging.getLogger(__name__)
 
 CONFIDENT = 0.5  # the score under which `ground` looks closer
+SMALL = 1 / 8  # of a photo's side: the whole view is the better judge of larger objects
 
 
 @dataclass(frozen=True)
@@ -210,7 +211,7 @@ class Grounder:
             if is_plural and len(hits) > 1:
                 group = replace(hits[0], box=enclose([hit.box for hit in hits]))
                 found[place] = [group, *found[place]][:top]
-            elif hits and hits[0].score > found[place][0].score:
+            elif hits and hits[0].score > found[place][0].score and _is_small(hits[0], photo):
                 found[place] = hits[:top]
         return found
 
@@ -283,6 +284,11 @@ class Grounder:
         return iter(
             progress(outcomes, "Detecting", "photo", len(photos)) if photos[1:] else outcomes
         )
+
+
+def _is_small(hit: Hit, photo: EncodedPhoto) -> bool:
+    x0, y0, x1, y1 = hit.box
+    return max(x1 - x0, y1 - y0) <= SMALL * max(photo.regions.size)
 
 
 def _is_one(photo: object) -> bool:

@@ -77,7 +77,9 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 def _upgraded(settings: dict[str, Any]) -> dict[str, Any]:
     """Up to 0.2.0, a detector or stored features stood in each of the encoders' three groups."""
-    if settings["dataset"].get("name") == "table":  # whose labels listed no objects up to 0.3.0
+    if (
+        settings.get("dataset", {}).get("name") == "table"
+    ):  # whose labels listed no objects up to 0.3.0
         settings["dataset"].setdefault("exhaustive", False)
     if "features" in settings:
         return settings

@@ -96,6 +96,11 @@ def _fit_and_save(
         else f"{train.phrase_count:,} phrases"
     )
     log.info(f"Training on {taught} in {len(train):,} photos")
+    if model.config.classes and not experiment.head:
+        log.info(
+            f"{len(model.config.classes)} distinct phrases are too few to learn a language from, "
+            "so the model will answer all other phrases as before."
+        )
     criterion = model.config.architecture().criterion(model.network.assigner)
     parent = experiment.parent
     is_trained = bool(parent and parent.config.network == model.config.network)
