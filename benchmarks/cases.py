@@ -24,7 +24,8 @@ from cite.pipeline.index import open_index
 from cite.pipeline.region_store import open_store
 from cite.pipeline.splits import open_photos
 from cite.training.config import compose
-from cite.training.run import prepare, train
+from cite.training.preparation import prepare
+from cite.training.run import train
 
 PHRASES = ["a man", "a red shirt", "two children", "the street", "a small brown dog"]
 SCRIPT = f"""

@@ -17,7 +17,7 @@ from dense import dense_step, shuffled_batches
 
 from cite.grounding.scoring import score_split
 from cite.training.fit import build_trainer, fit
-from cite.training.run import prepare
+from cite.training.preparation import prepare
 
 SETTINGS = [
     "model.M=64",

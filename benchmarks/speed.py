@@ -27,7 +27,7 @@ from cite.grounding.scoring import score_split
 from cite.runtime import has_bfloat16
 from cite.training.data import GroundingData
 from cite.training.fit import build_trainer, fit
-from cite.training.run import prepare
+from cite.training.preparation import prepare
 
 SETTINGS = ["text=random", "dataset.train_photos=280"]
 TASKS = {"training": (100, 50_000), "scoring": (20, 50_000)}  # x dense; phrases/s on an H100

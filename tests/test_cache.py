@@ -13,7 +13,7 @@ from cite.features.pixels import Pixels
 from cite.pipeline import phrase_store
 from cite.pipeline.cache import Cache
 from cite.storage import read_tensors
-from cite.training.run import prepare
+from cite.training.preparation import prepare
 
 
 @pytest.fixture

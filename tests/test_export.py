@@ -39,20 +39,19 @@ def test_an_exported_folder_needs_nothing_else(
     assert cite.load(moved).ground(photo, PHRASES) == wanted
 
 
-@pytest.mark.parametrize("family", ["owlvit", "owlv2"])
 def test_onnx_gives_the_same_boxes(
-    run, small, on_detector, trained_ranker, tiny_detectors, photo, tmp_path, monkeypatch, family
+    run, small, on_detector, tiny_detectors, photo, tmp_path, monkeypatch
 ):
+    """Of OWLv2. test_instances.py exports the ranker of an OWL-ViT."""
+
     def as_pillow(photo, side, device):
         return torch.from_numpy(np.array(photo.resize((side, side), Image.Resampling.BICUBIC)))
 
     # Our resizing differs by one level in a few pixels, which tips a random detector's near-ties.
     monkeypatch.setattr("cite.features.detector.stretched", as_pillow)
-    folder = trained_ranker[1]
-    if family == "owlv2":
-        _, folder = run(
-            *small, *on_detector, f"detector.model={tiny_detectors[family]}", "assign=kmeans"
-        )
+    _, folder = run(
+        *small, *on_detector, f"detector.model={tiny_detectors['owlv2']}", "assign=kmeans"
+    )
     main(["export", str(tmp_path / "out"), "--onnx", "--checkpoint", str(folder)])
     found = OnnxGrounder(tmp_path / "out").ground(Image.open(photo), PHRASES)
     for row, hit in zip(found, cite.load(folder, "cpu").ground(photo, PHRASES), strict=True):

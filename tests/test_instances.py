@@ -12,6 +12,7 @@ import torch
 import transformers
 from PIL import Image, ImageDraw
 from safetensors.torch import save_file
+from test_export import PHRASES
 from torchvision.models import resnet18
 
 import cite
@@ -24,6 +25,8 @@ from cite.model import ASSIGNMENTS, NETWORKS, Sizes
 from cite.pipeline.batches import build_queries
 from cite.pipeline.phrase_store import PhraseStore
 from cite.training.classes import are_classes
+from cite.training.config import compose
+from cite.training.experiment import suited_to_labels
 from cite.training.module import GroundingModule
 
 CLASSES = {"red-disc": "red", "BB7": "blue"}
@@ -110,6 +113,30 @@ def test_a_labelled_folder_alone_gives_a_detector(taught, discs):
     background = discs / "test/images/test1.png"
     assert grounder.detect(background).counts == dict.fromkeys(CLASSES, 0)
     assert not grounder.ground(background, list(CLASSES)).present.any()
+
+
+def test_one_recurring_phrase_with_no_absent_row_gets_a_sound_threshold(
+    run, table, discs, head, tmp_path
+):
+    rows = (table / "parts.csv").read_text().replace("shim 4", "bushing")
+    (tmp_path / "one.csv").write_text(rows)
+    data = f"dataset.root={tmp_path}", f"dataset.images={table}"
+    grounder = cite.load(
+        run(*data, *head, *QUICK, "trainer.limit_train_batches=30", "optim.lr=1e-2")[1]
+    )
+    hits = grounder.ground([discs / f"test/images/test{n}.png" for n in range(3)], "bushing")
+    assert [hit.present for (hit,) in hits] == [True, False, True]
+
+
+def test_the_labels_choose_the_network(discs, shapes_root):
+    def chosen(*overrides, recorded=None):
+        config = suited_to_labels(compose("train", overrides), recorded)
+        return config.values["model"]["name"], config.values["model"]["K"]
+
+    assert chosen(f"dataset.root={discs}", "model.K=2") == ("instances", 2)
+    assert chosen(f"dataset.root={discs}", "model.shortlist=5")[0] == "ranker"
+    assert chosen(f"dataset.root={discs}", recorded="ranker")[0] == "ranker"
+    assert chosen(f"dataset.root={shapes_root}", "recipe=detector")[0] == "ranker"
 
 
 def test_wordings_carry_over_and_phrases_do_not_disturb_each_other(taught, photo):
@@ -199,13 +226,14 @@ def test_onnx_detects_and_grounds_as_the_package(stacked, taught, photo, tmp_pat
     model.base = cite.load(stacked[0], "cpu").model
     export_onnx(model, tmp_path / "out")
     portable, grounder = OnnxGrounder(tmp_path / "out"), cite.Grounder(model)
-    phrases = ["red discs", "BB7", "bushing", "a raccoon"]
+    phrases = ["red discs", "BB7", "bushing", *PHRASES]
     found = portable.detect(Image.open(photo), phrases, 0.02) + portable.ground(
         Image.open(photo), phrases
     )
     wanted = grounder.detect(photo, phrases, 0.02) + grounder.ground(photo, phrases)
     for row, hit in zip(found, wanted, strict=True):
-        assert row["phrase"] == hit.phrase and row["score"] == pytest.approx(hit.score, abs=5e-3)
+        assert row["phrase"] == hit.phrase and row["score"] == pytest.approx(hit.score, abs=2e-3)
+        assert row.get("presence", hit.presence) == pytest.approx(hit.presence, abs=2e-3)
         assert row["box"] == pytest.approx(hit.box, abs=0.2)
     command = [
         sys.executable,

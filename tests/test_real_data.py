@@ -7,13 +7,14 @@ from collections import Counter
 from itertools import groupby, islice
 
 import pytest
+import torch
 from formats import WRITERS, contents, read
-from PIL import Image
+from PIL import Image, ImageDraw
 from test_bench import write
 from test_commands import PROJECT
 
 import cite
-from cite.boxes import from_xywh
+from cite.boxes import from_xywh, iou
 from cite.cli.main import main
 from cite.datasets import DATASETS, recognise
 from cite.features import PROPOSERS
@@ -127,6 +128,37 @@ def test_the_bundled_model_on_real_photos(real_data, tmp_path, predictions):
                 assert [hit.box for hit in hits] == [
                     pytest.approx(row[key], abs=0.5) for row in rows
                 ]
+
+
+def balls(size, boxes):
+    picture = Image.new("RGB", size, (235, 235, 228))
+    for box in boxes:
+        ImageDraw.Draw(picture).ellipse(box, "red", "black")
+    return picture
+
+
+def test_the_bundled_model_finds_each_of_a_crowd_by_name_and_by_example(real_data):
+    boxes = [(x, y, x + 70, y + 70) for x in range(30, 600, 100) for y in range(30, 500, 100)]
+    grounder, photo = cite.load(), balls((630, 530), boxes)
+    example = cite.Example(photo.crop(boxes[7]), name="this")
+    hits = grounder.detect(photo, ["red ball", "dog", example])
+    assert hits.counts == {"red ball": 30, "dog": 0, "this": 30}
+    assert (iou(torch.tensor(boxes), torch.tensor(hits.boxes)) > 0.7).sum(1).tolist() == [2] * 30
+
+
+def test_a_small_object_in_a_large_photo_takes_tiles(real_data):
+    box = (2000, 500, 2020, 520)
+    grounder = cite.load()
+    photo = grounder.encode(balls((2700, 768), [box]))
+    whole, (closer,), (found,) = (
+        iou(torch.tensor([box]), torch.tensor(hits.boxes))[0].tolist()
+        for hits in (
+            grounder.ground(photo, "a red ball", tiles=0),
+            grounder.ground(photo, "a red ball"),
+            grounder.detect(photo, "a red ball"),
+        )
+    )
+    assert whole[0] < 0.5 < closer == found
 
 
 @pytest.mark.parametrize(

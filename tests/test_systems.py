@@ -23,7 +23,7 @@ from cite.model import ASSIGNMENTS, NETWORKS, Sizes
 from cite.runtime import Together
 from cite.storage import read_tensors
 from cite.training import data
-from cite.training.run import prepare
+from cite.training.preparation import prepare
 from cite.training.sampling import sample_pairs
 
 SYSTEMS = ["similarity_no_spatial", "wider", "deeper", "separate_coarse", "separate_kmeans"]

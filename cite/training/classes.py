@@ -1,7 +1,7 @@
 """What a run takes from labels that name classes: its network, its classes and its tiles."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ def _merges(sample: Sample) -> bool:
     return any(len(phrase.targets) < len(phrase.boxes) for phrase in sample.phrases)
 
 
-def distinct_names(names: Iterable[str], canonical: Any) -> list[str]:
+def distinct_names(names: Iterable[str], canonical: Callable[[str], str]) -> list[str]:
     first: dict[str, str] = {}
     for name in names:
         first.setdefault(canonical(name), name)

@@ -34,7 +34,7 @@ def suited_to_labels(config: Config, recorded: str | None) -> Config:
     settings = {key.partition(".")[2] for key in config.typed_in("model", "system")}
     if values["model"]["name"] != "ranker" or not settings <= own.keys() - {"name"}:
         return config
-    if recorded is None and "optim.batch_size" not in config.typed:
+    if recorded is None:
         options = _options(config)
         train = open_index(DATASETS.build(options.dataset), Cache(options.cache_dir)).splits
         recorded = "instances" if "train" in train and are_classes(train["train"]) else None
@@ -58,10 +58,8 @@ def experiment_from(config: Config) -> Experiment:
     if options.init_from:
         parent = _parent(options.init_from, architecture, config, runtime)
         source = parent.source
-        if (
-            parent.config.network["name"] == architecture.name
-            or architecture.trains_on != "instances"
-        ):
+        is_same = parent.config.network["name"] == architecture.name
+        if is_same or architecture.trains_on != "instances":
             typed = (key.partition(".")[2] for key in config.typed_in("model"))
             changes = {key: options.model[key] for key in typed if key}
             architecture = NETWORKS.build(parent.config.network | changes)
@@ -81,7 +79,9 @@ def experiment_from(config: Config) -> Experiment:
     if architecture.trains_on != "pairs":
         _refuse(config.typed_in("sampling"), f"model={architecture.name} samples no pairs")
     if architecture.trains_on == "instances" and "optim.batch_size" in config.typed:
-        _refuse(["optim.batch_size"], "model=instances takes model.photos photos in a batch")
+        _refuse(
+            ["optim.batch_size"], "on classes, model.photos sets the batch, unless model=ranker"
+        )
     if options.optim.backbone_lr:
         source.backbone()
     if options.optim.schedule == "cosine" and (options.trainer.max_epochs or 0) < 0:
