@@ -24,7 +24,7 @@ from cite.training.settings import Experiment, Sampling
 
 MAX_WORKERS = 12
 # An epoch of the instance head repeats few photos up to so many: its refiner needs the steps.
-EPOCH_PHOTOS, MOST_REPEATS = 320, 25
+EPOCH_PHOTOS, MOST_REPEATS = 280, 25
 
 Plan = tuple[list[int], int]  # a batch's photos, and the seed for its negatives
 
