@@ -16,11 +16,13 @@ from common import print_hardware, report
 from sklearn.linear_model import LogisticRegression
 
 import cite
+from cite.boxes import area
 from cite.datasets import DATASETS
 from cite.grounding.average_precision import HIT, InstanceTally
-from cite.grounding.calibration import fit_detection
+from cite.grounding.calibration import fit_calibration, fit_detection
 from cite.grounding.detection import judge_split
 from cite.grounding.examples import encode_example
+from cite.grounding.metrics import top_hits
 from cite.model import BoxCalibration
 from cite.phrases import Phrases
 from cite.pipeline.cache import Cache
@@ -74,6 +76,19 @@ def fit_with_gaps(tally):
     )
 
 
+def fit_presence(model, split):
+    """For `ground`, which reads a phrase as it is typed."""
+    logits, hits, is_there = [], [], []
+    for queries in map(split.queries, split.scoring_batches()):
+        outputs = model.outputs(queries)
+        logits += outputs.presence.tolist()
+        hits += top_hits(model.decode(outputs), queries.parts).tolist()
+        is_there += (area(queries.parts).amax(1) > 0).tolist()
+    logits, hits, is_there = map(np.array, (logits, hits, is_there))
+    fitted = fit_calibration(logits[is_there], logits[~is_there])
+    print(fitted.model_copy(update={"accuracy": hits[is_there].mean()}))
+
+
 def examples(dataset, train, names):
     """Each class's first object in train that is not small."""
     found = {}
@@ -93,6 +108,7 @@ def main(root):
     opened = open_photos(dataset, index, ["val"])
     val = join_features(dataset, opened, model.source, "", Cache(), "float16")["val"]
     every = asking_classes(val, class_names(dataset, index.splits["train"]))
+    fit_presence(model, at_even_odds(every))
     fit_with_gaps(judged(model, at_even_odds(every), "Phrases"))
 
     counts = Counter(phrase.text for sample in val.photos.samples for phrase in sample.phrases)

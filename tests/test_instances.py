@@ -24,6 +24,7 @@ from cite.features.dino import DEVIATION, MEAN, Dino
 from cite.model import ASSIGNMENTS, NETWORKS, Sizes
 from cite.pipeline.batches import build_queries
 from cite.pipeline.phrase_store import PhraseStore
+from cite.runtime import Runtime, choose_device
 from cite.training.classes import are_classes
 from cite.training.config import compose
 from cite.training.experiment import suited_to_labels
@@ -366,7 +367,8 @@ def test_dino_matches_transformers(tiny_dino, precision, least):
     # The middle of the second box is two cells wide and one high.
     boxes = torch.tensor([[5.4, 2.4, 5.6, 2.6], [2 - 1 / 0.7, 6, 2 + 1 / 0.7, 7]]) / 8
     encoder = Dino(model=tiny_dino, cells=8, precision=precision)
-    found = encoder.describe(Image.fromarray(pixels.numpy()), boxes)
+    encoder.use(Runtime(choose_device()))
+    found = encoder.describe(Image.fromarray(pixels.numpy()), boxes).cpu()
     wanted = torch.stack([grid[2, 5], grid[6, 1:3].mean(0)])
     assert torch.cosine_similarity(found, wanted).min() > least
 

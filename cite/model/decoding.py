@@ -19,6 +19,8 @@ class Calibration(Settings):
     slope: float = Field(default=1.0, gt=0)
     intercept: float = 0.0
     threshold: float = Field(default=0.0, ge=0, le=1)  # a phrase with less presence is absent
+    # How often the best box of a present phrase is right, for a network that does not say.
+    accuracy: float = Field(default=1.0, gt=0, le=1)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return torch.sigmoid(self.slope * logits.float() + self.intercept)
@@ -63,7 +65,7 @@ def decode(
     presence = calibration.probabilities(outputs.presence)
     return Answers(
         boxes=boxes.gather(1, places[..., None].expand(-1, -1, 4)),
-        scores=presence[:, None] * chosen.exp().clamp_max(1),
+        scores=calibration.accuracy * presence[:, None] * chosen.exp().clamp_max(1),
         found=chosen > -torch.inf,
         presence=presence,
         present=presence >= calibration.threshold,

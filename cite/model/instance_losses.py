@@ -163,9 +163,15 @@ def _assign(photo: Regions, objects: Objects) -> tuple[Tensor, Tensor, Tensor, T
     positive = overlaps > POSITIVE_IOU
     if len(objects.boxes):
         best, nearest = iou(objects.boxes, boxes).max(1)
-        near = best > NEAREST_IOU
-        positive[nearest[near]] = True
-        targets[nearest[near]], classes[nearest[near]] = objects.boxes[near], objects.classes[near]
+        (near,) = (best > NEAREST_IOU).nonzero(as_tuple=True)
+        # Objects may share their nearest region, which the last of them takes on any device.
+        owners = torch.full_like(classes, -1).scatter_reduce(0, nearest[near], near, "amax")
+        taken = owners >= 0
+        positive = positive | taken
+        targets[taken], classes[taken] = (
+            objects.boxes[owners[taken]],
+            objects.classes[owners[taken]],
+        )
     return positive, targets, classes, objects.counted(boxes) & (area(boxes) > 0)[:, None]
 
 
