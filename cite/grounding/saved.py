@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import Field
@@ -47,15 +47,24 @@ from cite.tiles import NO_DETAIL, USUAL_TILES, Detail
 FORMAT_VERSION = 3
 CONFIG, WEIGHTS, TEXT_STATE = "config.json", "weights.safetensors", "text.safetensors"
 BASE = "base"  # the folder of the model that answers the phrases which this one was not taught
-ZERO_SHOT = Calibration(threshold=0.1)  # a detector's own scores, cut as in transformers
-# As benchmarks/zero_shot.py fits them on COCO photos: for a phrase, and for an example.
+
+
+class ZeroShotScores(NamedTuple):
+    """By default a detector's own, cut as in transformers."""
+
+    presence: Calibration = Calibration(threshold=0.1)
+    boxes: BoxCalibration = BoxCalibration(threshold=0.1)
+    examples: BoxCalibration = BoxCalibration(threshold=0.1)
+
+
+# As benchmarks/zero_shot.py fits them on COCO photos, but for the threshold of `boxes`.
 FITTED = {
-    "google/owlvit-base-patch32": (
-        BoxCalibration(slope=1.03, intercept=1.71, gap=1.41, first=0.32, threshold=0.16),
-        BoxCalibration(slope=0.97, intercept=-0.44, threshold=0.14),
+    "google/owlvit-base-patch32": ZeroShotScores(
+        Calibration(slope=1.64, intercept=5.48, threshold=0.52, accuracy=0.68),
+        BoxCalibration(slope=1.03, intercept=1.71, gap=1.42, first=0.32, threshold=0.16),
+        BoxCalibration(slope=1.11, intercept=0.07, threshold=0.175),
     )
 }
-UNFITTED = (BoxCalibration(threshold=ZERO_SHOT.threshold),) * 2
 
 
 class _Precision(Settings):
@@ -106,8 +115,8 @@ class Model:
             assignment={"name": "learned"},
             sizes=sizes,
             precision="32-true",
-            calibration=ZERO_SHOT,
-            detection=_fitted(source)[0],
+            calibration=_fitted(source).presence,
+            detection=_fitted(source).boxes,
             training={"departures": source.departures()},
         )
         return cls(
@@ -131,7 +140,7 @@ class Model:
     @cached_property
     def by_example(self) -> Model:
         """No network has learned examples, and their logits are on a scale of their own."""
-        changes = dict.fromkeys(("calibration", "detection"), _fitted(self.source)[1])
+        changes = dict.fromkeys(("calibration", "detection"), _fitted(self.source).examples)
         config = self.zero_shot.config.model_copy(update=changes)
         return replace(self.zero_shot, config=config, captions=None)
 
@@ -214,8 +223,8 @@ class Model:
             self.base._save_network(folder / BASE, features)
 
 
-def _fitted(source: FeatureSource) -> tuple[BoxCalibration, ...]:
-    return FITTED.get(source.model_dump().get("model", ""), UNFITTED)
+def _fitted(source: FeatureSource) -> ZeroShotScores:
+    return FITTED.get(source.model_dump().get("model", ""), ZeroShotScores())
 
 
 def load_model(folder: Path, runtime: Runtime) -> Model:

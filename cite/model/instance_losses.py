@@ -168,10 +168,8 @@ def _assign(photo: Regions, objects: Objects) -> tuple[Tensor, Tensor, Tensor, T
         owners = torch.full_like(classes, -1).scatter_reduce(0, nearest[near], near, "amax")
         taken = owners >= 0
         positive = positive | taken
-        targets[taken], classes[taken] = (
-            objects.boxes[owners[taken]],
-            objects.classes[owners[taken]],
-        )
+        targets[taken] = objects.boxes[owners[taken]]
+        classes[taken] = objects.classes[owners[taken]]
     return positive, targets, classes, objects.counted(boxes) & (area(boxes) > 0)[:, None]
 
 
