@@ -16,6 +16,10 @@ from cite.export.onnx_runner import OnnxGrounder
 PHRASES = ["a red circle", "The  BLUE\u200b square", "<|endoftext|> two", "word " * 40]
 
 
+def as_pillow(photo, side, device):
+    return torch.from_numpy(np.array(photo.resize((side, side), Image.Resampling.BICUBIC)))
+
+
 @pytest.fixture
 def photo(shapes_root, tmp_path):
     Image.open(shapes_root / "flickr30k-images/test0.jpg").resize((200, 130)).save(
@@ -43,9 +47,6 @@ def test_onnx_gives_the_same_boxes(
     run, small, on_detector, tiny_detectors, photo, tmp_path, monkeypatch
 ):
     """Of OWLv2. test_instances.py exports the ranker of an OWL-ViT."""
-
-    def as_pillow(photo, side, device):
-        return torch.from_numpy(np.array(photo.resize((side, side), Image.Resampling.BICUBIC)))
 
     # Our resizing differs by one level in a few pixels, which tips a random detector's near-ties.
     monkeypatch.setattr("cite.features.detector.stretched", as_pillow)

@@ -12,7 +12,7 @@ import torch
 import transformers
 from PIL import Image, ImageDraw
 from safetensors.torch import save_file
-from test_export import PHRASES
+from test_export import PHRASES, as_pillow
 from torchvision.models import resnet18
 
 import cite
@@ -215,9 +215,6 @@ def test_init_from_the_same_classes_goes_on_from_its_weights(run, taught, discs,
 
 
 def test_onnx_detects_and_grounds_as_the_package(stacked, taught, photo, tmp_path, monkeypatch):
-    def as_pillow(photo, side, device):
-        return torch.from_numpy(np.array(photo.resize((side, side), Image.Resampling.BICUBIC)))
-
     from cite.export.onnx_graphs import export_onnx
     from cite.export.onnx_runner import OnnxGrounder
 

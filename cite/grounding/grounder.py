@@ -77,8 +77,7 @@ class Grounder:
     @property
     def classes(self) -> list[str]:
         """The names that the model was trained on, if it was trained on classes."""
-        base = Grounder(self.model.base).classes if self.model.base else []
-        return list(dict.fromkeys([*base, *self.model.config.classes]))
+        return self.model.all_classes
 
     def encode(self, photo: Photo) -> EncodedPhoto:
         """Do the costly step once, for a photo that will be asked about several times."""

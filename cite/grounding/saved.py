@@ -128,6 +128,12 @@ class Model:
         return self.config.network["name"] != "zero_shot"
 
     @property
+    def all_classes(self) -> list[str]:
+        """Its bases', and then its own."""
+        earlier = self.base.all_classes if self.base else []
+        return list(dict.fromkeys([*earlier, *self.config.classes]))
+
+    @property
     def reads_captions(self) -> bool:
         return self.network.reads_captions or bool(self.base and self.base.reads_captions)
 

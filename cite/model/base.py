@@ -30,8 +30,7 @@ class Network(nn.Module, ABC):
     def instances(self, queries: Queries) -> Instances:
         """Each query's candidates for `decode_instances`, which turns them into a box an object."""
         outputs = self(queries)
-        logits = outputs.logits - outputs.logits.amax(1, keepdim=True) + outputs.presence[:, None]
-        return Instances(outputs.boxes, logits, has_groups=True)
+        return Instances.ranked(outputs.boxes, outputs.logits, outputs.presence)
 
     def forward_training(self, batch: Any) -> Any:
         """What the criterion takes, if that is more than `forward` gives."""

@@ -220,8 +220,7 @@ class RankerNetwork(Network):
     def instances(self, queries: Queries) -> Instances:
         """From the first correction: the second ranks boxes around a phrase's objects together."""
         found = self.detect(queries, self.embed(queries), queries.photo_of, queries.phrase_of)
-        logits = found.logits - found.logits.amax(1, keepdim=True) + found.presence[:, None]
-        return Instances(queries.proposals()[0], logits, has_groups=True)
+        return Instances.ranked(queries.proposals()[0], found.logits, found.presence)
 
     def forward_training(self, batch: Queries) -> RankerOutputs:
         photo_of, phrase_of, pair_of = batch.distinct()

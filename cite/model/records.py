@@ -184,6 +184,11 @@ class Instances(NamedTuple):
     logits: Tensor  # (Q, C): of being one of the phrase's objects; -inf pads
     has_groups: bool = False  # whether the network also rewards a box around several objects
 
+    @classmethod
+    def ranked(cls, boxes: Tensor, logits: Tensor, presence: Tensor) -> Instances:
+        """From a network that only ranks its boxes. The best one gets the logit of presence."""
+        return cls(boxes, logits - logits.amax(1, keepdim=True) + presence[:, None], True)
+
     def best_stands_for_presence(self) -> Outputs:
         """So that each box's score is its own probability."""
         best = self.logits.amax(1)
