@@ -99,7 +99,7 @@ def save_picture(picture: Image.Image, path: Path) -> None:
     kind, text = check_picture_path(path), PngInfo()
     text.add_text("comment", SIGNATURE)
     signed: dict[str, dict[str, Any]] = {
-        "PNG": {"pnginfo": text},
+        "PNG": {"pnginfo": text, "compress_level": 1},
         "JPEG": {"comment": SIGNATURE},
         "WEBP": {"xmp": SIGNATURE},
     }

@@ -2,27 +2,17 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from PIL import Image
+from scripts import script
 
 import cite
 from cite.cli.main import main
 from cite.errors import CiteError
 from cite.grounding.run_folder import claim
 
-PROJECT = Path(__file__).parent.parent
 OWN_LINES = ("Fitting", "Encoding", "Checking", "Training on", "Epoch")
-
-
-def script(name, *arguments, cwd):
-    command = (
-        [sys.executable, PROJECT / name]
-        if name.endswith(".py")
-        else [Path(sys.executable).with_name(name)]
-    )
-    return subprocess.run([*command, *arguments], cwd=cwd, capture_output=True, text=True)
 
 
 def snapshot(folder):
@@ -31,7 +21,9 @@ def snapshot(folder):
 
 def test_train_then_evaluate_and_never_overwrite(tmp_path):
     shapes = ["dataset.train=20", "dataset.val=5", "dataset.test=5"]
-    trained = script("train.py", *shapes, "trainer.max_epochs=2", "run_dir=first", cwd=tmp_path)
+    trained = script(
+        "train.py", *shapes, "trainer.max_epochs=2", "run_dir=first", cwd=tmp_path, fresh=True
+    )
     assert trained.returncode == 0, trained.stderr
     assert (
         "Accuracy on test" in trained.stdout and "examples.png" in trained.stdout.splitlines()[-1]

@@ -6,7 +6,7 @@ import sysconfig
 import venv
 
 import pytest
-from test_commands import PROJECT
+from scripts import PROJECT
 
 from cite.cli.main import main
 from cite.cli.scripts import completed_arguments

@@ -3,7 +3,7 @@
 import json
 import re
 
-from test_commands import PROJECT, script
+from scripts import PROJECT, script
 
 
 def examples():

@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 import pytest
+from scripts import PROJECT, script
 from servers import free_port
-from test_commands import PROJECT, script
 
 import cite
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 from formats import WRITERS, contents, read
 from PIL import Image, ImageDraw
+from scripts import PROJECT
 from test_bench import write
-from test_commands import PROJECT
 
 import cite
 from cite.boxes import from_xywh, iou
@@ -19,6 +19,7 @@ from cite.cli.main import main
 from cite.datasets import DATASETS, recognise
 from cite.features import PROPOSERS
 from cite.matching.encoders import DEFAULT_ENCODER
+from cite.matching.matcher import METHODS
 from cite.pipeline.cache import Cache
 from cite.pipeline.index import open_index
 
@@ -183,7 +184,9 @@ def test_the_decomposer_finds_the_annotated_phrases(real_data):
     assert tagger["f1"](real_data / "flickr30k", "test") > 0.85
 
 
-def test_matching_on_comvg_rows_in_both_formats(real_data, tmp_path, capsys):
+def test_matching_on_comvg_rows_in_both_formats(real_data, tmp_path, capsys, monkeypatch):
+    # Encoding all the stock descriptions would take half a minute.
+    monkeypatch.setattr(METHODS["default"], "descriptions", METHODS["default"].descriptions[::10])
     with (real_data / "comvg/ComVG.csv").open() as file:
         rows = list(csv.DictReader(file))[:1200:600]
     write(tmp_path / "ComVG.csv", rows)

@@ -7,7 +7,8 @@ import time
 import pytest
 import torch
 from reference import experiment
-from test_commands import PROJECT, script, snapshot
+from scripts import PROJECT, script
+from test_commands import snapshot
 
 import cite
 from cite.errors import CiteError, DamagedFileError

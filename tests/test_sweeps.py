@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import yaml
 from reference import experiment
-from test_commands import PROJECT, script, snapshot
+from scripts import PROJECT, script
+from test_commands import snapshot
 from test_plugins import examples
 
 import cite
