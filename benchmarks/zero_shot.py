@@ -23,11 +23,13 @@ from cite.grounding.calibration import fit_calibration, fit_detection
 from cite.grounding.detection import judge_split
 from cite.grounding.examples import encode_example
 from cite.grounding.metrics import top_hits
+from cite.images import read_photo
 from cite.model import BoxCalibration
 from cite.phrases import Phrases
 from cite.pipeline.cache import Cache
 from cite.pipeline.classes import asking_classes, class_names
 from cite.pipeline.index import open_index
+from cite.pipeline.phrase_store import PhraseStore
 from cite.pipeline.splits import join_features, open_photos
 
 EXAMPLE_CLASSES, SMALLEST_EXAMPLE = 24, 50
@@ -100,6 +102,16 @@ def examples(dataset, train, names):
     return found
 
 
+def fit_examples(model, split, shown, label):
+    held = PhraseStore(model.source)
+    held.hold(
+        shown,
+        lambda texts: Phrases.concatenate([encode_example(model.source, shown[t]) for t in texts]),
+    )
+    tally = judged(model, replace(split, phrases=held), label)
+    print(fit_detection(*tally.judged(), tally.objects))
+
+
 def main(root):
     print_hardware()
     model = cite.load("google/owlvit-base-patch32").model
@@ -116,12 +128,9 @@ def main(root):
     shown = examples(dataset, index.splits["train"], common)
     split = at_even_odds(asking_classes(val, {"": list(shown)}))
     judged(model, split, "The commonest classes by name")
-    split.phrases.hold(
-        shown,
-        lambda texts: Phrases.concatenate([encode_example(model.source, shown[t]) for t in texts]),
-    )
-    tally = judged(model.by_example, split, "The same by one example each")
-    print(fit_detection(*tally.judged(), tally.objects))
+    fit_examples(model.by_example, split, shown, "The same by one example each")
+    crops = {name: cite.Example(read_photo(one.photo).crop(one.box)) for name, one in shown.items()}
+    fit_examples(model.by_crop, split, crops, "The same examples as crops")
 
 
 if __name__ == "__main__":

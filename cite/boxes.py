@@ -82,3 +82,9 @@ def spatial_features(unit_boxes: Tensor, count: int) -> Tensor:
         near, far = (2 * unit_boxes - 1).chunk(2, dim=1)
         return torch.cat([near, far, (near + far) / 2, far - near], dim=1)
     return unit_boxes[:, :0]
+
+
+def cell_centres(cells: int, device: torch.device | None = None) -> Tensor:
+    """(cells * cells, 2): x and y in [0, 1] of a square grid, row by row."""
+    steps = (torch.arange(cells, device=device) + 0.5) / cells
+    return torch.stack(torch.meshgrid(steps, steps, indexing="xy"), dim=2).flatten(0, 1)

@@ -11,6 +11,8 @@ LEAD_IN = re.compile(
 IRREGULAR = {"child": "children", "foot": "feet", "goose": "geese", "man": "men", "mouse": "mice"}
 IRREGULAR |= {"person": "people", "tooth": "teeth"}
 SHORTEST_ACRONYM = 3
+# Words that give an acronym no letter: "child at table" does not spell out CAT.
+LINKS = {"a", "an", "the", "and", "or", "of", "in", "on", "at", "by", "to", "for", "with", "under"}
 LONGEST_NAME = 6  # words; a longer phrase needs all the tokens that a detector reads
 # The cosine of two phrases' embeddings. In OWL-ViT, "sofa" and "couch" have 0.95, "bike" and
 # "bicycle" 0.88, and "man" and "woman" 0.78.
@@ -48,7 +50,8 @@ class Wordings:
         for plural in _plurals(words):
             if (match := self.known.get(plural)) and not match.plural:
                 return match
-        return self.acronyms.get("".join(word[0] for word in words))
+        initials = "".join(word[0] for word in words)
+        return self.acronyms.get(initials) if LINKS.isdisjoint(words) else None
 
     def by_meaning(self, phrase: str, cosines: Sequence[float]) -> Match | None:
         """A synonym, given the phrase's cosine with each class.

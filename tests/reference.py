@@ -59,5 +59,4 @@ def make_queries(
         targets=padded,
         parts=padded,
         ignored=torch.zeros_like(padded),
-        exhaustive=torch.zeros(len(proposals), dtype=torch.bool),
     )

@@ -13,7 +13,7 @@ from reference import boxes, make_queries, plain_iou
 
 from cite.boxes import area
 from cite.grounding.average_precision import InstanceTally, judge_instances
-from cite.grounding.calibration import fit_detection
+from cite.grounding.calibration import fit_best_boxes, fit_detection
 from cite.model import BoxCalibration, Detected, Instances, decode_instances
 from cite.model.refiner import CONTEXT, DEVIATION, MEAN, cut_crops, mirrored, to_boxes, to_edges
 from cite.tiles import LARGE, OVERLAP, placed, tile_windows
@@ -145,6 +145,14 @@ def test_calibration_recovers_the_true_probabilities():
     assert 0.3 < fitted.threshold < 0.55
 
 
+def test_the_best_boxes_probabilities_are_recovered_and_few_give_no_certainty():
+    chance = np.random.default_rng(0)
+    stated = chance.random(8000)
+    fitted = fit_best_boxes(stated, chance.random(8000) < 0.8 * stated**2)
+    assert fitted == pytest.approx({"accuracy": 0.8, "power": 2}, rel=0.06)
+    assert fit_best_boxes(np.ones(3), np.ones(3, bool))["accuracy"] == pytest.approx(0.8, abs=1e-3)
+
+
 @pytest.mark.parametrize("wrong", [[], [-14.0, -12.0]])
 def test_a_tiny_flawless_val_split_gives_a_sound_threshold(wrong):
     logits = np.array([0.5, 1.0, *wrong])
@@ -227,6 +235,10 @@ def test_a_class_is_known_in_other_wordings(phrase, name, plural):
 )
 def test_other_phrases_are_no_class(phrase):
     assert Wordings(NAMES).by_words(phrase) is None
+
+
+def test_a_description_does_not_spell_out_a_name_in_capitals():
+    assert Wordings(["CAT", "WBC"]).by_words("a child at table") is None
 
 
 def test_only_plain_words_are_synonyms():

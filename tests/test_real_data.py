@@ -141,11 +141,11 @@ def balls(size, boxes):
 def test_the_bundled_model_finds_each_of_a_crowd_by_name_and_by_example(real_data):
     boxes = [(x, y, x + 70, y + 70) for x in range(30, 600, 100) for y in range(30, 500, 100)]
     grounder, photo = cite.load(), balls((630, 530), boxes)
-    example = cite.Example(photo, boxes[7], "this")
-    hits = grounder.detect(photo, ["red ball", "dog", example])
-    assert hits.counts == {"red ball": 30, "dog": 0, "this": 30}
-    assert (iou(torch.tensor(boxes), torch.tensor(hits.boxes)) > 0.7).sum(1).tolist() == [2] * 30
-    best = grounder.ground(photo, cite.Example(photo.crop(boxes[7])))
+    box, crop = cite.Example(photo, boxes[7], "this"), cite.Example(photo.crop(boxes[7]))
+    hits = grounder.detect(photo, ["red ball", crop, "dog", box])
+    assert hits.counts == {"red ball": 30, "example": 30, "dog": 0, "this": 30}
+    assert (iou(torch.tensor(boxes), torch.tensor(hits.boxes)) > 0.7).sum(1).tolist() == [3] * 30
+    best = grounder.ground(photo, crop)
     assert iou(torch.tensor(boxes), torch.tensor(best.boxes)).max() > 0.7
 
 

@@ -5,13 +5,15 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from cite import ranks
 from cite.datasets import Phrase, Sample
-from cite.grounding.calibration import fit_calibration, labelled
+from cite.grounding.calibration import fit_best_boxes, fit_calibration, labelled
+from cite.grounding.metrics import top_hits
 from cite.grounding.routing import Grounded
 from cite.grounding.saved import Model
-from cite.model import Answers, Calibration, Queries
+from cite.model import Answers, Calibration, Queries, decode
 from cite.pipeline.batches import MAX_PHOTOS as BATCH_PHOTOS
 from cite.pipeline.batches import FeatureSplit, build_queries
 from cite.words import foreign_phrases
@@ -73,8 +75,20 @@ def opinions(
 
 def calibrate(model: Model, val: FeatureSplit) -> Calibration | None:
     """Of the model's own network. It takes phrases that are present and some that are not."""
-    present, absent = opinions(lambda queries: model.outputs(queries).presence.tolist(), val)
-    return fit_calibration(present, absent) if len(present) and len(absent) else None
+
+    def ask(queries: Queries) -> list[tuple[float, float, bool]]:
+        outputs = model.outputs(queries)
+        certain = outputs._replace(presence=torch.full_like(outputs.presence, torch.inf))
+        best = decode(certain, model.network.votes()).cpu()
+        columns = outputs.presence, best.scores[:, 0], top_hits(best, queries.targets)
+        return list(zip(*(column.tolist() for column in columns), strict=True))
+
+    present, absent = opinions(ask, val)
+    if not len(present) or not len(absent):
+        return None
+    logits, probabilities, hits = present.T
+    of_boxes = fit_best_boxes(probabilities, hits > 0)
+    return fit_calibration(logits, absent[:, 0]).model_copy(update=of_boxes)
 
 
 def verdicts(answers: Answers) -> list[tuple[float, bool]]:

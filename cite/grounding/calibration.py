@@ -8,6 +8,8 @@ from cite.model import BoxCalibration, Calibration
 SMALLEST_SLOPE = 1e-3  # probabilities must keep the order of the logits
 # Where val leaves a wide choice of thresholds: the logit to prefer, and how far to keep from val's.
 USUAL_CUT, MARGIN = -2.0, 0.5
+# A lower power would lift the boxes behind the best one, which the fit does not see.
+ACCURACIES, POWERS = (0.01, 0.999), (0.5, 8)
 
 
 def fit_calibration(present: np.ndarray, absent: np.ndarray) -> Calibration:
@@ -29,11 +31,25 @@ def fit_calibration(present: np.ndarray, absent: np.ndarray) -> Calibration:
     return Calibration(slope=slope, intercept=intercept, threshold=float(cuts[best] + below) / 2)
 
 
+def fit_best_boxes(probabilities: np.ndarray, hits: np.ndarray) -> dict[str, float]:
+    """The likeliest `accuracy` and `power`, for a network's probabilities of its best boxes."""
+    from scipy.optimize import minimize
+
+    soft, probabilities = _softened(hits), probabilities.astype(np.float64).clip(1e-6, 1)
+
+    def surprise(values: np.ndarray) -> float:
+        accuracy, power = values
+        scores = accuracy * probabilities**power
+        return -(soft * np.log(scores) + (1 - soft) * np.log1p(-scores)).mean()
+
+    accuracy, power = minimize(surprise, [soft.mean(), 1], bounds=[ACCURACIES, POWERS]).x
+    return {"accuracy": float(accuracy), "power": float(power)}
+
+
 def fit_detection(logits: np.ndarray, hits: np.ndarray, objects: int) -> BoxCalibration:
     """Platt scaling of boxes' logits, then the threshold with the best F1.
 
-    False boxes are the negatives, so it needs no absent class. Platt's softened labels keep a
-    small val split from giving certainty.
+    False boxes are the negatives, so it needs no absent class.
     """
     from sklearn.linear_model import LogisticRegression
 
@@ -41,7 +57,7 @@ def fit_detection(logits: np.ndarray, hits: np.ndarray, objects: int) -> BoxCali
     logits, hits, right = logits[order], hits[order], int(hits.sum())
     if not right:
         return BoxCalibration(threshold=float(torch.tensor(USUAL_CUT).sigmoid()))
-    soft = np.where(hits, (right + 1) / (right + 2), 1 / (len(hits) - right + 2))
+    soft = _softened(hits)
     rows, labels = labelled(logits, logits)
     fitted = LogisticRegression(alpha=0.01).fit(
         rows[:, None], labels, np.concatenate([soft, 1 - soft])
@@ -53,6 +69,12 @@ def fit_detection(logits: np.ndarray, hits: np.ndarray, objects: int) -> BoxCali
     cut = torch.tensor(np.clip(USUAL_CUT, below + margin, above - margin))
     threshold = BoxCalibration(slope=slope, intercept=intercept).probabilities(cut)
     return BoxCalibration(slope=slope, intercept=intercept, threshold=float(threshold))
+
+
+def _softened(hits: np.ndarray) -> np.ndarray:
+    """Platt's labels, which keep a small val split from giving certainty."""
+    right = hits.sum()
+    return np.where(hits, (right + 1) / (right + 2), 1 / (len(hits) - right + 2))
 
 
 def labelled(present: np.ndarray, absent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

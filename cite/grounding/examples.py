@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from cite.boxes import Box, clip, iou
 from cite.errors import CiteError
@@ -15,7 +16,7 @@ from cite.images import PhotoLike, read_photo
 
 CONTEXT = 3.0  # the side of the square that the object is seen in, in its own longer side
 LARGEST_VIEW = 1536
-GREY = (128, 128, 128)
+BLUR = 0.05  # of the view's side
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,14 +48,26 @@ def encode_example(source: FeatureSource, example: Example) -> Phrases:
     side = CONTEXT * float((box[2:] - box[:2]).max())
     corner = (box[:2] + box[2:] - side) / 2
     scale = min(1, LARGEST_VIEW / side)
-    view = Image.new("RGB", (math.ceil(side * scale),) * 2, GREY)
     seen = clip(torch.cat([corner, corner + side]), photo.size).round()
     x0, y0, x1, y1 = ((seen - corner.repeat(2)) * scale).round().int().tolist()
     size = max(1, x1 - x0), max(1, y1 - y0)
-    view.paste(photo.resize(size, box=tuple(seen.tolist())), (x0, y0))
+    part = photo.resize(size, box=tuple(seen.tolist()))
+    view = _continued(part, (x0, y0), math.ceil(side * scale))
     regions = source.encode_photo(view, "")
     overlaps = iou((box - corner.repeat(2))[None] * scale, regions.boxes.cpu())[0]
     return source.encode_example(regions, overlaps.to(regions.boxes.device))
+
+
+def _continued(part: Image.Image, place: tuple[int, int], side: int) -> Image.Image:
+    """A square in which the part's edges go on, blurred. On a plain colour, a detector would take
+    the rectangle for the object."""
+    margins = [
+        (at, max(0, side - at - length)) for at, length in zip(place, part.size, strict=True)
+    ]
+    extended = np.pad(np.asarray(part), [*margins[::-1], (0, 0)], "edge")
+    view = Image.fromarray(extended).filter(ImageFilter.GaussianBlur(BLUR * side))
+    view.paste(part, place)
+    return view
 
 
 def _checked_box(example: Example, photo: Image.Image) -> torch.Tensor:

@@ -49,7 +49,7 @@ class Prompter:
 
     def _reader_of(self, example: Example) -> Reader:
         self._features_of(example)
-        return Reader(self.model.by_example)
+        return Reader(self.model.by_crop if example.box is None else self.model.by_example)
 
     def _features_of(self, example: Example) -> Phrases:
         if example not in self.examples:
@@ -88,7 +88,7 @@ class Prompter:
         return found
 
     def _rounds(self, asked: Asked, store: PhraseStore) -> Iterator[Round]:
-        """Words and examples apart, and long questions in parts."""
+        """Words, boxes and crops apart, and long questions in parts."""
         longest = max((len(question.phrases) for _, question in asked), default=0)
         for start in range(0, longest, PHRASES_AT_ONCE):
             prompts = {
@@ -99,13 +99,19 @@ class Prompter:
             texts = {place: p for place, p in prompts.items() if isinstance(p, str)}
             if texts:
                 yield Round(self.model, _queries(asked, texts, store), [*texts], [*texts.values()])
-            if examples := {place: p for place, p in prompts.items() if place not in texts}:
-                keys = {place: str(number) for number, place in enumerate(examples)}
-                features = Phrases.concatenate(list(map(self._features_of, examples.values())))
-                held = PhraseStore(self.model.source)
-                held.hold(keys.values(), lambda chunk, rows=features: rows[list(map(int, chunk))])  # type: ignore[misc]
-                names = list(map(str, examples.values()))
-                yield Round(self.model.by_example, _queries(asked, keys, held), [*keys], names)
+            shown = {place: p for place, p in prompts.items() if place not in texts}
+            for is_crop in (False, True):
+                if examples := {at: p for at, p in shown.items() if (p.box is None) == is_crop}:
+                    yield self._round_of(examples, asked)
+
+    def _round_of(self, examples: dict[tuple[int, int], Example], asked: Asked) -> Round:
+        given = list(examples.values())
+        keys = {place: str(number) for number, place in enumerate(examples)}
+        features = Phrases.concatenate(list(map(self._features_of, given)))
+        held = PhraseStore(self.model.source)
+        held.hold(keys.values(), lambda chunk: features[list(map(int, chunk))])
+        model = self._reader_of(given[0]).model
+        return Round(model, _queries(asked, keys, held), [*keys], list(map(str, given)))
 
 
 def _queries(asked: Asked, texts: dict[tuple[int, int], str], store: PhraseStore) -> Queries:

@@ -44,7 +44,7 @@ from cite.storage import (
 )
 from cite.tiles import NO_DETAIL, USUAL_TILES, Detail
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CONFIG, WEIGHTS, TEXT_STATE = "config.json", "weights.safetensors", "text.safetensors"
 BASE = "base"  # the folder of the model that answers the phrases which this one was not taught
 
@@ -55,6 +55,7 @@ class ZeroShotScores(NamedTuple):
     presence: Calibration = Calibration(threshold=0.1)
     boxes: BoxCalibration = BoxCalibration(threshold=0.1)
     examples: BoxCalibration = BoxCalibration(threshold=0.1)
+    crops: BoxCalibration = BoxCalibration(threshold=0.1)
 
 
 # As benchmarks/zero_shot.py fits them on COCO photos, but for the threshold of `boxes`.
@@ -63,6 +64,7 @@ FITTED = {
         Calibration(slope=1.64, intercept=5.48, threshold=0.52, accuracy=0.68),
         BoxCalibration(slope=1.03, intercept=1.71, gap=1.42, first=0.32, threshold=0.16),
         BoxCalibration(slope=1.11, intercept=0.07, threshold=0.175),
+        BoxCalibration(slope=1.18, intercept=0.94, threshold=0.17),
     )
 }
 
@@ -145,8 +147,16 @@ class Model:
 
     @cached_property
     def by_example(self) -> Model:
+        return self._for_examples(_fitted(self.source).examples)
+
+    @cached_property
+    def by_crop(self) -> Model:
+        """Without its surroundings, an example gives lower logits."""
+        return self._for_examples(_fitted(self.source).crops)
+
+    def _for_examples(self, scores: BoxCalibration) -> Model:
         """No network has learned examples, and their logits are on a scale of their own."""
-        changes = dict.fromkeys(("calibration", "detection"), _fitted(self.source).examples)
+        changes = dict.fromkeys(("calibration", "detection"), scores)
         config = self.zero_shot.config.model_copy(update=changes)
         return replace(self.zero_shot, config=config, captions=None)
 

@@ -14,13 +14,14 @@ from cite.registry import Settings
 
 
 class Calibration(Settings):
-    """Turns a presence logit into a probability."""
+    """Turns a network's logits into probabilities: of presence, and of a box being right."""
 
     slope: float = Field(default=1.0, gt=0)
     intercept: float = 0.0
     threshold: float = Field(default=0.0, ge=0, le=1)  # a phrase with less presence is absent
-    # How often the best box of a present phrase is right, for a network that does not say.
+    # A present phrase's box is right with `accuracy` times the network's probability to `power`.
     accuracy: float = Field(default=1.0, gt=0, le=1)
+    power: float = Field(default=1.0, gt=0)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return torch.sigmoid(self.slope * logits.float() + self.intercept)
@@ -63,9 +64,10 @@ def decode(
     places = order.clamp_min(0)
     chosen = logits.gather(1, places).masked_fill(order < 0, -torch.inf)
     presence = calibration.probabilities(outputs.presence)
+    if_present = calibration.accuracy * (calibration.power * chosen).exp().clamp_max(1)
     return Answers(
         boxes=boxes.gather(1, places[..., None].expand(-1, -1, 4)),
-        scores=calibration.accuracy * presence[:, None] * chosen.exp().clamp_max(1),
+        scores=presence[:, None] * if_present,
         found=chosen > -torch.inf,
         presence=presence,
         present=presence >= calibration.threshold,

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from cite.abilities import Can
-from cite.boxes import area, iou
+from cite.boxes import area, cell_centres, iou
 from cite.model.assignments import Assigner, Assignment
 from cite.model.base import NETWORKS, Architecture, Criterion, Network, TrainsOn, decayed
 from cite.model.instance_losses import InstanceCriterion, InstanceOutputs, Objects, sample_crops
@@ -168,8 +168,7 @@ class InstanceNetwork(Network):
         scale = sides(views)
         local = (boxes - views[..., :2].repeat(1, 1, 2)) / scale
         grid = round(boxes.shape[1] ** 0.5)
-        steps = (torch.arange(grid, device=boxes.device) + 0.5) / grid
-        cells = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), dim=2).flatten(0, 1)
+        cells = cell_centres(grid, boxes.device)
         cues = [
             geometry(local),
             ((cells.repeat(1, 2) - local) / sides(local)).clamp(-2, 2),

@@ -64,7 +64,6 @@ class Queries(_Movable):
     targets: Tensor  # (Q, T, 4) pixels: the right answers
     parts: Tensor  # (Q, T', 4) pixels: the annotated boxes before merging
     ignored: Tensor  # (Q, I, 4) pixels: regions, such as crowds, that count neither way
-    exhaustive: Tensor  # (photos,): whether a photo's labels list all its objects
 
     def __len__(self) -> int:
         return len(self.photo_of)
@@ -120,7 +119,6 @@ class Queries(_Movable):
             targets=self.targets[rows],
             parts=self.parts[rows],
             ignored=self.ignored[rows],
-            exhaustive=self.exhaustive[used],
         )
 
 

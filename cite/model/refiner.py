@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cite.boxes import cell_centres
 from cite.model.layers import Block
 
 SIDE = 64  # of a crop, in pixels
@@ -61,8 +62,7 @@ class Refiner(nn.Module):
         self.vote = nn.Sequential(nn.ReLU(), depthwise, nn.ReLU(), last)
         self.describe = Block(128 * POOLED**2, outputs)
 
-        steps = CONTEXT * ((torch.arange(CELLS) + 0.5) / CELLS - 0.5)
-        cells = torch.stack(torch.meshgrid(steps, steps, indexing="xy")).flatten(1).repeat(2, 1)
+        cells = CONTEXT * (cell_centres(CELLS) - 0.5).T.repeat(2, 1)
         self.cells = nn.Buffer(cells, persistent=False)
         distances = (cells - torch.tensor(OWN_EDGES)[:, None]) / EDGE_DEVIATION
         self.first_guess = nn.Parameter(-distances.square() / 2)
@@ -99,9 +99,8 @@ def _convolution(inputs: int, size: int, dilation: int = 1) -> nn.Module:
 def cut_crops(pixels: Tensor, boxes: Tensor) -> Tensor:
     """Bytes (3, H, W), and (N, 4) in [0, 1] -> (N, 3, SIDE, SIDE). Outside the photo is grey."""
     centres, sides = _frame(boxes)
-    steps = CONTEXT * ((torch.arange(SIDE, device=boxes.device) + 0.5) / SIDE - 0.5)
-    unit = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), dim=2)
-    grid = 2 * (centres[:, None, None, :2] + sides[:, None, None, :2] * unit) - 1
+    unit = CONTEXT * (cell_centres(SIDE, boxes.device) - 0.5)
+    grid = 2 * (centres[:, None, :2] + sides[:, None, :2] * unit) - 1
     centred = pixels[None].float().sub_(MEAN)
     strip = F.grid_sample(centred, grid.reshape(1, -1, SIDE, 2), align_corners=False)
     return strip.reshape(3, -1, SIDE, SIDE).transpose(0, 1) / DEVIATION

@@ -99,7 +99,6 @@ def build_queries(photos: list[Regions], samples: Sequence[Sample], store: Phras
         targets=clipped([phrase.targets for phrase in phrases]),
         parts=clipped([phrase.boxes for phrase in phrases]),
         ignored=clipped(ignored),
-        exhaustive=torch.tensor([sample.exhaustive for sample in samples]),
     )
 
 
