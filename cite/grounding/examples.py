@@ -16,6 +16,7 @@ from cite.images import PhotoLike, read_photo
 
 CONTEXT = 3.0  # the side of the square that the object is seen in, in its own longer side
 LARGEST_VIEW = 1536
+GREY = (128, 128, 128)
 BLUR = 0.05  # of the view's side
 
 
@@ -52,22 +53,21 @@ def encode_example(source: FeatureSource, example: Example) -> Phrases:
     x0, y0, x1, y1 = ((seen - corner.repeat(2)) * scale).round().int().tolist()
     size = max(1, x1 - x0), max(1, y1 - y0)
     part = photo.resize(size, box=tuple(seen.tolist()))
-    view = _continued(part, (x0, y0), math.ceil(side * scale))
+    view = Image.new("RGB", (math.ceil(side * scale),) * 2, GREY)
+    if example.box is None:
+        view = _continued(part, (x0, y0), view.width)
+    view.paste(part, (x0, y0))
     regions = source.encode_photo(view, "")
     overlaps = iou((box - corner.repeat(2))[None] * scale, regions.boxes.cpu())[0]
     return source.encode_example(regions, overlaps.to(regions.boxes.device))
 
 
 def _continued(part: Image.Image, place: tuple[int, int], side: int) -> Image.Image:
-    """A square in which the part's edges go on, blurred. On a plain colour, a detector would take
-    the rectangle for the object."""
-    margins = [
-        (at, max(0, side - at - length)) for at, length in zip(place, part.size, strict=True)
-    ]
-    extended = np.pad(np.asarray(part), [*margins[::-1], (0, 0)], "edge")
-    view = Image.fromarray(extended).filter(ImageFilter.GaussianBlur(BLUR * side))
-    view.paste(part, place)
-    return view
+    """A crop's edges, extended and blurred. On grey, its rectangle would pass for the object."""
+    (x, y), (width, height) = place, part.size
+    margins = (y, max(0, side - y - height)), (x, max(0, side - x - width)), (0, 0)
+    extended = Image.fromarray(np.pad(np.asarray(part), margins, "edge"))
+    return extended.filter(ImageFilter.GaussianBlur(BLUR * side))
 
 
 def _checked_box(example: Example, photo: Image.Image) -> torch.Tensor:

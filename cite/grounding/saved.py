@@ -64,7 +64,7 @@ FITTED = {
         Calibration(slope=1.64, intercept=5.48, threshold=0.52, accuracy=0.68),
         BoxCalibration(slope=1.03, intercept=1.71, gap=1.42, first=0.32, threshold=0.16),
         BoxCalibration(slope=1.11, intercept=0.07, threshold=0.175),
-        BoxCalibration(slope=1.18, intercept=0.94, threshold=0.17),
+        BoxCalibration(slope=1.14, intercept=0.64, threshold=0.16),
     )
 }
 
