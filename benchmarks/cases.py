@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from typing import NamedTuple
 
@@ -131,9 +132,9 @@ def each_new_photo(work, root, width, folder):
     return median([seconds(work, path) for path in new_photos(root, folder, width)][1:])
 
 
-def ground(root, width, folder):
-    grounder = cite.load()
-    return each_new_photo(lambda path: grounder.ground(path, PHRASES), root, width, folder)
+def ask(task, root, width, folder):
+    answer = getattr(cite.load(), task)
+    return each_new_photo(lambda path: answer(path, PHRASES), root, width, folder)
 
 
 def plain_ground(root, widths, folder):
@@ -141,9 +142,9 @@ def plain_ground(root, widths, folder):
     return [each_new_photo(lambda p: detect(p, PHRASES), root, width, folder) for width in widths]
 
 
-def shell(root, count, folder):
+def shell(task, root, count, folder):
     paths = new_photos(root, folder, 500, count)
-    return command("-m", "cite", "ground", folder if count > 1 else paths[0], *PHRASES)
+    return command("-m", "cite", task, folder if count > 1 else paths[0], *PHRASES)
 
 
 def plain_shell(root, counts, folder):
@@ -260,6 +261,7 @@ def plain_report(root, counts, folder):
 
 
 DENSE, TEXT = "the dense network, scaled from a batch", "transformers' float32 text tower"
+PASS = "one pass of transformers"
 CASES = {
     "extraction": Case(
         extraction, plain_extraction, "a float32 loop, scaled from 10", (10, 100), "photos", True
@@ -268,8 +270,22 @@ CASES = {
         training, dense_training, DENSE, (150, 1500), "photos, an epoch", True, {}, fill_cache
     ),
     "evaluation": Case(evaluation, dense_scoring, DENSE, (30, 300), "photos", True, {}, fill_cache),
-    "ground": Case(ground, plain_ground, "one pass of transformers", (500, 8000), "pixels wide"),
-    "shell": Case(shell, plain_shell, "a script of that pass", (1, 20), "photos", False, {1: 8}),
+    **{
+        task: Case(partial(ask, task), plain_ground, PASS, (500, 8000), "pixels wide")
+        for task in ("ground", "detect")
+    },
+    **{
+        f"{task}+shell": Case(
+            partial(shell, task),
+            plain_shell,
+            f"a script of {PASS}",
+            (1, 20),
+            "photos",
+            False,
+            {1: 8},
+        )
+        for task in ("ground", "detect")
+    },
     "match": Case(match, plain_match, "that pass and SigLIP", (500, 8000), "pixels wide"),
     "search": Case(search, plain_search, TEXT, (1000, 10_000), "photos", False, {10_000: 0.05}),
     "search+rescan": Case(search_and_rescan, plain_search, TEXT, (1000, 10_000), "photos"),
