@@ -42,6 +42,16 @@ def test_ground_gives_the_evaluations_boxes_and_scores(folder, photo, prediction
             assert hit.box == pytest.approx(row.get("box_with_caption", row["box"]), abs=0.02)
 
 
+def test_on_val_a_present_phrases_box_is_right_as_often_as_its_score_says(
+    folder, shapes_root, predictions, tmp_path
+):
+    metrics = cite.evaluate(
+        folder, shapes_root, split="val", run_dir=tmp_path, detector_baseline=False
+    )
+    stated = np.mean([row["score"] / row["presence"] for row in predictions(tmp_path)])
+    assert stated == pytest.approx(metrics["accuracy"], abs=0.04)
+
+
 def test_any_form_of_photo_or_phrase(folder, photo):
     grounder = cite.load(folder)
     wanted = boxes(grounder.ground(photo, ["the red circle"]))

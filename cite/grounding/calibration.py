@@ -4,12 +4,12 @@ import numpy as np
 import torch
 
 from cite.model import BoxCalibration, Calibration
+from cite.model.decoding import LEAST_LOGIT
 
 SMALLEST_SLOPE = 1e-3  # probabilities must keep the order of the logits
 # Where val leaves a wide choice of thresholds: the logit to prefer, and how far to keep from val's.
 USUAL_CUT, MARGIN = -2.0, 0.5
-# A lower power would lift the boxes behind the best one, which the fit does not see.
-ACCURACIES, POWERS = (0.01, 0.999), (0.5, 8)
+ACCURACIES, POWERS = (0.01, 0.999), (0.01, 8)
 
 
 def fit_calibration(present: np.ndarray, absent: np.ndarray) -> Calibration:
@@ -35,7 +35,7 @@ def fit_best_boxes(probabilities: np.ndarray, hits: np.ndarray) -> dict[str, flo
     """The likeliest `accuracy` and `power`, for a network's probabilities of its best boxes."""
     from scipy.optimize import minimize
 
-    soft, probabilities = _softened(hits), probabilities.astype(np.float64).clip(1e-6, 1)
+    soft, probabilities = _softened(hits), probabilities.astype(float).clip(np.exp(LEAST_LOGIT), 1)
 
     def surprise(values: np.ndarray) -> float:
         accuracy, power = values

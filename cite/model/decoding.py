@@ -12,6 +12,8 @@ from cite.model.records import Outputs
 from cite.model.voting import vote
 from cite.registry import Settings
 
+LEAST_LOGIT = -14  # in the calibration of a best box
+
 
 class Calibration(Settings):
     """Turns a network's logits into probabilities: of presence, and of a box being right."""
@@ -19,7 +21,8 @@ class Calibration(Settings):
     slope: float = Field(default=1.0, gt=0)
     intercept: float = 0.0
     threshold: float = Field(default=0.0, ge=0, le=1)  # a phrase with less presence is absent
-    # A present phrase's box is right with `accuracy` times the network's probability to `power`.
+    # A present phrase's best box is right with `accuracy` times the network's probability to
+    # `power`. The boxes behind it keep their ratios to it.
     accuracy: float = Field(default=1.0, gt=0, le=1)
     power: float = Field(default=1.0, gt=0)
 
@@ -64,7 +67,8 @@ def decode(
     places = order.clamp_min(0)
     chosen = logits.gather(1, places).masked_fill(order < 0, -torch.inf)
     presence = calibration.probabilities(outputs.presence)
-    if_present = calibration.accuracy * (calibration.power * chosen).exp().clamp_max(1)
+    lift = (calibration.power - 1) * chosen[:, :1].clamp(LEAST_LOGIT, 0)
+    if_present = calibration.accuracy * (chosen + lift).exp().clamp_max(1)
     return Answers(
         boxes=boxes.gather(1, places[..., None].expand(-1, -1, 4)),
         scores=presence[:, None] * if_present,

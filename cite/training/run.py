@@ -70,15 +70,13 @@ def _fit_and_save(
     folder: Path,
 ) -> None:
     train, val, dataset = splits["train"], splits["val"], experiment.dataset
-    taught = (
-        f"{len(model.config.classes):,} classes"
-        if experiment.head
-        else f"{train.phrase_count:,} phrases"
-    )
+    classes = len(model.config.classes)
+    of_head = "1 class" if classes == 1 else f"{classes:,} classes"
+    taught = of_head if experiment.head else f"{train.phrase_count:,} phrases"
     log.info(f"Training on {taught} in {len(train):,} photos")
-    if model.config.classes and not experiment.head:
+    if classes and not experiment.head:
         log.info(
-            f"{len(model.config.classes)} distinct phrases are too few to learn a language from, "
+            f"{classes} distinct phrases are too few to learn a language from, "
             "so the model will answer all other phrases as before."
         )
     criterion = model.config.architecture().criterion(model.network.assigner)
