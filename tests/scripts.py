@@ -11,23 +11,34 @@ from tempfile import TemporaryDirectory
 PROJECT = Path(__file__).parent.parent
 STREAMS = {1: "stdout", 2: "stderr"}
 
-# Importing these takes most of a short command's time, so commands fork from where that is done.
+# Importing takes most of a short command's time, so commands fork from where that is done.
 FORKING = multiprocessing.get_context("forkserver")
-FORKING.set_forkserver_preload(["lightning", "sklearn.linear_model", "sklearn.cluster"])
+FORKING.set_forkserver_preload(
+    ["cite.cli.scripts", "cite.training.run", "sklearn.linear_model", "sklearn.cluster"]
+)
 
 
 def script(name, *arguments, cwd, fresh=False):
     """`fresh` starts a new interpreter, which also shows what the libraries print on import."""
-    path = PROJECT / name if name.endswith(".py") else Path(sys.executable).with_name(name)
-    argv = [str(path), *map(str, arguments)]
     if fresh:
-        return subprocess.run([sys.executable, *argv], cwd=cwd, capture_output=True, text=True)
+        command = [sys.executable, _path(name), *arguments]
+        return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     with TemporaryDirectory() as logs:
-        process = FORKING.Process(target=_as_main, args=(argv, cwd, dict(os.environ), Path(logs)))
-        process.start()
+        process = started(name, *arguments, cwd=cwd, logs=Path(logs))
         process.join()
         printed = [Path(logs, stream).read_text() for stream in STREAMS.values()]
-    return subprocess.CompletedProcess(argv, process.exitcode, *printed)
+    return subprocess.CompletedProcess(name, process.exitcode, *printed)
+
+
+def started(name, *arguments, cwd, logs):
+    argv = [str(_path(name)), *map(str, arguments)]
+    process = FORKING.Process(target=_as_main, args=(argv, cwd, dict(os.environ), logs))
+    process.start()
+    return process
+
+
+def _path(name):
+    return PROJECT / name if name.endswith(".py") else Path(sys.executable).with_name(name)
 
 
 def _as_main(argv, cwd, environment, logs):

@@ -90,8 +90,9 @@ def test_two_nodes_train_and_count_each_phrase_once(odd, tmp_path):
 
 
 def test_asking_for_two_devices_starts_two_processes(odd, on_detector, tmp_path):
-    command = [PROJECT / "train.py", *odd, *on_detector, "trainer.accelerator=cpu", "run_dir=run"]
-    together([([*command, "trainer.devices=2", "+trainer.strategy=ddp"], {})], tmp_path)
+    settings = [*odd, *on_detector, "trainer.accelerator=cpu", "run_dir=run"]
+    done = script("train.py", *settings, "trainer.devices=2", "+trainer.strategy=ddp", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
     assert results(tmp_path / "run")[0][0] == 132
     assert "devices: 2" in (tmp_path / "run/config.yaml").read_text()
 

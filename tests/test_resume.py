@@ -1,13 +1,11 @@
 import errno
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
 import torch
 from reference import experiment
-from scripts import PROJECT, script
+from scripts import script, started
 from test_commands import snapshot
 
 import cite
@@ -138,11 +136,12 @@ def test_ctrl_c_reaches_the_caller(repeatable, tmp_path, monkeypatch):
 
 def test_a_real_kill(repeatable, run, tmp_path):
     overrides = [*repeatable, *NOISY, "trainer.max_epochs=8"]
-    command = [sys.executable, PROJECT / "train.py", *overrides, "run_dir=run"]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
-        while not (tmp_path / "run/last.ckpt").exists() and process.poll() is None:
-            time.sleep(0.01)
-        process.send_signal(signal.SIGKILL)
+    process = started("train.py", *overrides, "run_dir=run", cwd=tmp_path, logs=tmp_path)
+    while not (tmp_path / "run/last.ckpt").exists() and process.is_alive():
+        time.sleep(0.01)
+    process.kill()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
     assert "metrics.json" not in {path.name for path in snapshot(tmp_path)}
     again = script("train.py", *overrides, "run_dir=run", cwd=tmp_path)
     assert "Continuing after epoch" in again.stderr and "Warning" not in again.stderr, again.stderr
