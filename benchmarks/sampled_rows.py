@@ -52,8 +52,8 @@ def train_densely(run, model, splits):
 
 def train_as_usual(run, model, splits):
     with tempfile.TemporaryDirectory() as folder:
-        trained = model.network, criterion(run, model)
-        fit(*build_trainer(run, Path(folder)), run, *trained, splits["train"], splits["val"])
+        trained = model.network, criterion(run, model), splits["train"], splits["val"]
+        fit(*build_trainer(run, Path(folder)), run, *trained, is_trained=False)
 
 
 # How to train, for how many epochs, and with how many seeds. A dense epoch takes 40 times as long.

@@ -88,6 +88,7 @@ def train_epochs(run, model, splits):
             criterion(run, model),
             splits["train"],
             splits["val"],
+            is_trained=False,
         )
     return timer.seconds
 
