@@ -48,6 +48,8 @@ def draw_boxes(photo: Image.Image, marks: Iterable[Mark], side: int | None = Non
         y = max(0, y0 - height - line)  # above the box, which may be smaller than its label
         while any(x < r and x + width > l and y < b and y + height > t for l, t, r, b in taken):  # noqa: E741
             y += height + line
+        if y >= picture.height:  # a crowd's labels would pile up out of sight, at a cubic cost
+            continue
         taken.append((x, y, x + width + line, y + height + line))
         pen.rectangle(taken[-1], fill=colour)
         pen.text((x + line, y), text, fill="black", font=font)

@@ -16,6 +16,11 @@ settings.load_profile("quick")
 SHAPES = {"train": 40, "val": 10, "test": 10}
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest file first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.name != "test_real_data.py")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cache_dir(tmp_path_factory):
     """Tests never touch the user's cache."""

@@ -18,11 +18,7 @@ FORKING.set_forkserver_preload(
 )
 
 
-def script(name, *arguments, cwd, fresh=False):
-    """`fresh` starts a new interpreter, which also shows what the libraries print on import."""
-    if fresh:
-        command = [sys.executable, _path(name), *arguments]
-        return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+def script(name, *arguments, cwd):
     with TemporaryDirectory() as logs:
         process = started(name, *arguments, cwd=cwd, logs=Path(logs))
         process.join()
@@ -31,14 +27,11 @@ def script(name, *arguments, cwd, fresh=False):
 
 
 def started(name, *arguments, cwd, logs):
-    argv = [str(_path(name)), *map(str, arguments)]
+    path = PROJECT / name if name.endswith(".py") else Path(sys.executable).with_name(name)
+    argv = [str(path), *map(str, arguments)]
     process = FORKING.Process(target=_as_main, args=(argv, cwd, dict(os.environ), logs))
     process.start()
     return process
-
-
-def _path(name):
-    return PROJECT / name if name.endswith(".py") else Path(sys.executable).with_name(name)
 
 
 def _as_main(argv, cwd, environment, logs):

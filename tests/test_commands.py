@@ -21,9 +21,7 @@ def snapshot(folder):
 
 def test_train_then_evaluate_and_never_overwrite(tmp_path):
     shapes = ["dataset.train=20", "dataset.val=5", "dataset.test=5"]
-    trained = script(
-        "train.py", *shapes, "trainer.max_epochs=2", "run_dir=first", cwd=tmp_path, fresh=True
-    )
+    trained = script("train.py", *shapes, "trainer.max_epochs=2", "run_dir=first", cwd=tmp_path)
     assert trained.returncode == 0, trained.stderr
     assert (
         "Accuracy on test" in trained.stdout and "examples.png" in trained.stdout.splitlines()[-1]

@@ -7,6 +7,7 @@ import venv
 
 import pytest
 from scripts import PROJECT
+from test_commands import OWN_LINES
 
 from cite.cli.main import main
 from cite.cli.scripts import completed_arguments
@@ -25,9 +26,11 @@ print(json.dumps([str(home), [str(path.relative_to(home)) for path in home.rglob
 """
 
 
-def call(*command, cwd):
+def call(*command, cwd, only=""):
+    """`only` is how each line on standard error must start."""
     done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert all(line.startswith(only) for line in done.stderr.splitlines()), done.stderr
     return done.stdout
 
 
@@ -60,7 +63,9 @@ def test_an_installed_copy_works_outside_the_checkout(source, tmp_path):
     assert place.startswith(str(home)) and wanted <= set(files)
     if source == "wheel":
         tiny = ["dataset.train=8", "dataset.val=2", "dataset.test=2", "trainer.max_epochs=1"]
-        assert "Accuracy on test" in call(home / "bin/cite-train", *tiny, cwd=tmp_path)
+        # A new interpreter, in which no library may print as it is imported.
+        trained = call(home / "bin/cite-train", *tiny, cwd=tmp_path, only=OWN_LINES)
+        assert "Accuracy on test" in trained
         assert "index.html" in call(home / "bin/cite", "report", "runs", cwd=tmp_path)
 
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from scripts import PROJECT, script
+from scripts import PROJECT, script, started
 from servers import free_port
 
 import cite
@@ -49,7 +49,7 @@ def odd(shapes_root, tmp_path_factory):
     return ["dataset=flickr30k", f"dataset.root={root}"]
 
 
-def test_two_nodes_train_and_count_each_phrase_once(odd, tmp_path):
+def test_two_nodes_train_and_count_each_phrase_once(odd, tmp_path, tmp_path_factory, monkeypatch):
     port = free_port()
     settings = [*odd, "recipe=demo", "optim.batch_size=8", "optim.average=1", "cache_dir=cache"]
     settings += ["optim.patience=1", "optim.min_gain=0.9", "model.layout=separate", "assign=kmeans"]
@@ -80,12 +80,15 @@ def test_two_nodes_train_and_count_each_phrase_once(odd, tmp_path):
     slurm = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NODEID": "0"}
     slurm |= {"SLURM_NTASKS_PER_NODE": "2"}
     slurm |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    command = [PROJECT / "evaluate.py", f"checkpoint={folder}", *scoring]
-    tasks = [
-        ([*command, "run_dir=slurm"], slurm | {"SLURM_PROCID": task, "SLURM_LOCALID": task})
-        for task in "01"
-    ]
-    together(tasks, tmp_path)
+    command, tasks = ["evaluate.py", f"checkpoint={folder}", *scoring, "run_dir=slurm"], []
+    for task in "01":
+        for name, value in (slurm | {"SLURM_PROCID": task, "SLURM_LOCALID": task}).items():
+            monkeypatch.setenv(name, value)
+        tasks.append(started(*command, cwd=tmp_path, logs=tmp_path_factory.mktemp("logs")))
+    for task in tasks:
+        task.join(120)
+        task.kill()
+    assert [task.exitcode for task in tasks] == [0, 0]
     assert results(tmp_path / "slurm") == results(folder)
 
 

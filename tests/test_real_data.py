@@ -4,7 +4,9 @@ import csv
 import json
 import runpy
 from collections import Counter
-from itertools import groupby, islice
+from concurrent.futures import ThreadPoolExecutor
+from itertools import batched, groupby, islice
+from pathlib import Path
 
 import pytest
 import torch
@@ -33,7 +35,15 @@ def phrase_counts(index):
 
 
 def test_flickr30k_counts_and_independent_boxes(real_data):
-    index = index_of("flickr30k", real_data / "flickr30k-official")
+    root = real_data / "flickr30k-official"
+    with ThreadPoolExecutor(16) as pool:  # from a cold disk, one file at a time takes far longer
+        list(
+            pool.map(
+                lambda files: [*map(Path.read_bytes, files)],
+                batched(root.glob("*/*.*"), 500, strict=False),
+            )
+        )
+    index = index_of("flickr30k", root)
     assert phrase_counts(index) == [427_226, 14_433, 14_481]
     rows = json.loads((real_data / "flickr30k-official/independent_test_boxes.json").read_text())
     wanted = Counter(
@@ -98,7 +108,7 @@ def test_the_paper_recipe_on_real_photos(real_data, run, assign, monkeypatch):
     monkeypatch.setattr("cite.features.hglmm.HUB_WORDS", 600)
     settings = [
         "dataset.train_photos=20",
-        "regions.side=288",
+        "regions.side=192",
         "proposals.count=100",
         "model.M=16",
         "optim.lr=1e-3",
