@@ -12,25 +12,29 @@ import cite
 
 
 def together(commands, cwd):
-    """Run (arguments, environment) pairs at once; returns each one's output."""
     processes = [
         subprocess.Popen(
             [sys.executable, *map(str, arguments)],
             cwd=cwd,
-            env=os.environ | {"OMP_NUM_THREADS": "1"} | variables,
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
-        for arguments, variables in commands
+        for arguments in commands
     ]
     try:
         outputs = [process.communicate(timeout=240)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()
-    assert not any(process.returncode for process in processes), outputs
-    return outputs
+    assert not any(process.returncode for process in processes), [*outputs, output_of(cwd)]
+
+
+def output_of(folder):
+    logs = sorted(folder.rglob("std*.log"))
+    assert logs
+    return "".join(path.read_text() for path in logs)
 
 
 def results(folder):
@@ -54,20 +58,14 @@ def test_two_nodes_train_and_count_each_phrase_once(odd, tmp_path, tmp_path_fact
     settings = [*odd, "recipe=demo", "optim.batch_size=8", "optim.average=1", "cache_dir=cache"]
     settings += ["optim.patience=1", "optim.min_gain=0.9", "model.layout=separate", "assign=kmeans"]
     launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    # Our output goes to files. Now and then, torchrun's own agents complain of each other's exit.
+    launcher += [f"--master-port={port}", "--redirects=3"]
     nodes = [
-        (
-            [
-                *launcher,
-                f"--master-port={port}",
-                f"--node-rank={n}",
-                PROJECT / "train.py",
-                *settings,
-            ],
-            {},
-        )
+        [*launcher, f"--node-rank={n}", f"--log-dir=node{n}", PROJECT / "train.py", *settings]
         for n in (0, 1)
     ]
-    first, second = together(nodes, tmp_path)
+    together(nodes, tmp_path)
+    first, second = (output_of(tmp_path / f"node{n}") for n in (0, 1))
     assert "(sgd)" in first and "Accuracy on test" in first and "Accuracy" not in second
     assert "Warning" not in first and "site-packages" not in first + second
     (folder,) = tmp_path.glob("runs/*")
