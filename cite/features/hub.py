@@ -13,6 +13,7 @@ from cite.storage import digest, file_digest
 # In any list of patterns the weights come last. Those in safetensors hold no code.
 SMALL_FILES = ("*.json", "*.txt", "*.model")
 PATTERNS = (*SMALL_FILES, "model*.safetensors")
+LONGEST_WAIT = 86_400  # seconds
 
 
 class Snapshot(NamedTuple):
@@ -43,8 +44,10 @@ def snapshot(model: str, revision: str | None, patterns: tuple[str, ...] = PATTE
 @cache
 def download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     """A hub repository's folder. What is already downloaded needs no network."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
+    # Mirrors advise a timeout of decades, which overflows in the client when it connects.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT)
     options: dict[str, Any] = {"revision": revision, "allow_patterns": list(patterns)}
     with suppress(OSError, ValueError):
         folder = Path(snapshot_download(model, local_files_only=True, **options))
