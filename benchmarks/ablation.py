@@ -1,4 +1,4 @@
-"""The detector recipe with one part changed at a time, as a Markdown table.
+"""The ranker with one part changed at a time, as a Markdown table.
 
 python benchmarks/ablation.py FLICKR30K_ROOT [OVERRIDE...]
 """
@@ -34,7 +34,9 @@ def main(root, *overrides):
     for label, changes, seeds in ROWS:
         runs = []
         for seed in range(seeds):
-            run = experiment(root, "recipe=detector", f"seed={seed}", *overrides, *changes)
+            run = experiment(
+                root, "recipe=detector", "model=ranker", f"seed={seed}", *overrides, *changes
+            )
             with tempfile.TemporaryDirectory() as folder:
                 runs.append(train(run, Path(folder)))
         keys = ("val_accuracy", "accuracy", "accuracy_with_caption")

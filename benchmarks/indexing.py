@@ -19,7 +19,7 @@ from cite.datasets import DATASETS
 from cite.features import FeatureSource, Phrases
 from cite.pipeline.cache import Cache
 from cite.pipeline.index import open_index
-from cite.pipeline.phrase_store import phrase_table, sample_corpus
+from cite.pipeline.phrase_store import distinct_phrases, phrase_table, sample_corpus
 
 PHOTOS, REGIONS = 108_000, 50
 
@@ -66,7 +66,7 @@ def measure(root):
         seconds.append(time.perf_counter() - start)
     indexing = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     sample_corpus(index.splits["train"], Blank())
-    phrase_table(Blank(), "", index.splits["train"], cache)
+    phrase_table(Blank(), "", distinct_phrases(index.splits["train"], Blank()), cache)
     table = sum(group.bytes for group in cache.groups() if group.kind == "phrases") / 1e9
     return *seconds, indexing, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, table
 

@@ -43,6 +43,15 @@ class Regions:
         whole = self.boxes.new_tensor([[0, 0, 1, 1]])
         return whole if self.tiles is None else torch.cat([whole, self.tiles])
 
+    @property
+    def view_boxes(self) -> Tensor:
+        """Each box in [0, 1] of the view that it was found in."""
+        if self.tiles is None:
+            return self.unit_boxes
+        near, far = self.views[:, None].chunk(2, dim=2)
+        corners = self.unit_boxes.view(len(near), -1, 2)
+        return ((corners - near) / (far - near)).view(-1, 4)
+
     def untiled(self) -> Regions:
         if self.tiles is None:
             return self

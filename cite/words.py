@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 WORD = re.compile(r"[^\W_]+")
 # Soft hyphens and zero-width marks come along when text is pasted; phones curl apostrophes.
@@ -23,13 +23,15 @@ def stems(text: str) -> list[str]:
     return [word.removesuffix("s") for word in split_words(text)]
 
 
-def foreign_phrases(offered: Iterable[str], own_texts: Iterable[str]) -> list[str]:
-    """Those of another photo's phrases whose last word, the likely noun, no own text uses.
+def foreign_phrases(
+    offered: Iterable[str], own_texts: Iterable[str], noun: Callable[[str], str] = str
+) -> list[str]:
+    """Those of another photo's phrases whose noun, by default the last word, no own text uses.
 
     They stand in for absent phrases. Annotators name only part of a photo, so a few are in it.
     """
     used = set(stems(" ".join(own_texts)))
-    return [phrase for phrase in offered if used.isdisjoint(stems(phrase)[-1:])]
+    return [phrase for phrase in offered if used.isdisjoint(stems(noun(phrase))[-1:])]
 
 
 def locate_phrases(phrases: list[list[str]], caption: list[str]) -> list[int | None]:

@@ -126,17 +126,20 @@ def on_detector(tiny_detectors):
         "recipe=detector",
         f"detector.model={tiny_detectors['owlvit']}",
         "detector.precision=float32",
-        "model=ranker",
+        "model=reader",
         "model.M=8",
         "trainer.max_epochs=2",
     ]
 
 
 @pytest.fixture(scope="session")
+def trained_reader(run, small, on_detector):
+    return run(*small, *on_detector, "trainer.max_epochs=8", "optim.batch_size=32", "optim.lr=6e-3")
+
+
+@pytest.fixture(scope="session")
 def trained_ranker(run, small, on_detector):
-    return run(
-        *small, *on_detector, "trainer.max_epochs=20", "optim.batch_size=32", "optim.lr=6e-3"
-    )
+    return run(*small, *on_detector, "model=ranker", "optim.batch_size=32", "optim.lr=6e-3")
 
 
 @pytest.fixture(scope="session")

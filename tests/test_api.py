@@ -113,8 +113,8 @@ def test_a_mixture(shapes_root, tmp_path, predictions):
         cite.train(None, typed, run_dir=tmp_path / "bad")
 
 
-def test_a_saved_models_precision_can_be_chosen(trained_ranker, shapes_root, tmp_path):
-    fastest, folder = choose_encoder_precision("auto", torch.device("cpu")), trained_ranker[1]
+def test_a_saved_models_precision_can_be_chosen(trained_reader, shapes_root, tmp_path):
+    fastest, folder = choose_encoder_precision("auto", torch.device("cpu")), trained_reader[1]
     photo = shapes_root / "flickr30k-images/test0.jpg"
     saved, fast = (cite.load(folder, "cpu", p).ground(photo, "red") for p in (None, "auto"))
     assert (saved == fast) == (fastest == "float32")

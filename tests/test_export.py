@@ -51,7 +51,11 @@ def test_onnx_gives_the_same_boxes(
     # Our resizing differs by one level in a few pixels, which tips a random detector's near-ties.
     monkeypatch.setattr("cite.features.detector.stretched", as_pillow)
     _, folder = run(
-        *small, *on_detector, f"detector.model={tiny_detectors['owlv2']}", "assign=kmeans"
+        *small,
+        *on_detector,
+        f"detector.model={tiny_detectors['owlv2']}",
+        "assign=kmeans",
+        "model=ranker",
     )
     main(["export", str(tmp_path / "out"), "--onnx", "--checkpoint", str(folder)])
     found = OnnxGrounder(tmp_path / "out").ground(Image.open(photo), PHRASES)

@@ -14,7 +14,7 @@ from cite.boxes import iou
 from cite.features.detector import Detector
 
 
-@pytest.fixture(params=["trained", "trained_ranker"])
+@pytest.fixture(params=["trained", "trained_reader"])
 def folder(request):
     return request.getfixturevalue(request.param)[1]
 
@@ -42,13 +42,13 @@ def test_ground_gives_the_evaluations_boxes_and_scores(folder, photo, prediction
             assert hit.box == pytest.approx(row.get("box_with_caption", row["box"]), abs=0.02)
 
 
-def test_on_val_a_present_phrases_box_is_right_as_often_as_its_score_says(
+def test_on_val_a_box_is_right_as_often_as_its_score_says(
     folder, shapes_root, predictions, tmp_path
 ):
     metrics = cite.evaluate(
         folder, shapes_root, split="val", run_dir=tmp_path, detector_baseline=False
     )
-    stated = np.mean([row["score"] / row["presence"] for row in predictions(tmp_path)])
+    stated = np.mean([row["score"] for row in predictions(tmp_path)])
     assert stated == pytest.approx(metrics["accuracy"], abs=0.04)
 
 
@@ -139,6 +139,7 @@ def test_a_picture_has_no_exif_and_replaces_only_a_picture(trained, photo, tmp_p
     assert own.read_bytes() == before
 
 
+@pytest.mark.parametrize("folder", ["trained", "trained_ranker"], indirect=True)
 def test_a_long_phrase_is_read_from_its_start(folder, photo):
     grounder, start = cite.load(folder), "red circle " * 40
     first, second = grounder.ground(photo, [start + "blue", start + "green square"])
@@ -160,9 +161,9 @@ def test_bad_phrases(trained, photo, phrases, message):
         cite.load(trained[1]).ground(photo, phrases)
 
 
-def test_an_encoded_photo_belongs_to_its_grounder(trained, trained_ranker, photo):
+def test_an_encoded_photo_belongs_to_its_grounder(trained, trained_reader, photo):
     with pytest.raises(cite.CiteError, match="another grounder"):
-        cite.load(trained[1]).ground(cite.load(trained_ranker[1]).encode(photo), "red")
+        cite.load(trained[1]).ground(cite.load(trained_reader[1]).encode(photo), "red")
 
 
 def test_a_hub_id_is_downloaded(trained, monkeypatch, tmp_path):

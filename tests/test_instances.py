@@ -135,9 +135,10 @@ def test_the_labels_choose_the_network(discs, shapes_root):
         return config.values["model"]["name"], config.values["model"]["K"]
 
     assert chosen(f"dataset.root={discs}", "model.K=2") == ("instances", 2)
-    assert chosen(f"dataset.root={discs}", "model.shortlist=5")[0] == "ranker"
+    assert chosen(f"dataset.root={discs}", "model.shortlist=5")[0] == "reader"
     assert chosen(f"dataset.root={discs}", recorded="ranker")[0] == "ranker"
-    assert chosen(f"dataset.root={shapes_root}", "recipe=detector")[0] == "ranker"
+    assert chosen(f"dataset.root={discs}", recorded="reader")[0] == "reader"
+    assert chosen(f"dataset.root={shapes_root}", "recipe=detector")[0] == "reader"
 
 
 def test_wordings_carry_over_and_phrases_do_not_disturb_each_other(taught, photo):

@@ -226,7 +226,7 @@ def test_grounding_dino_scores_by_token_span(photo, tmp_path):
     assert finder.find(LazyPhoto(photo), [["ab", "c.d"], ["ab"], []]) == found
 
 
-@pytest.mark.parametrize("model", ["trained", "trained_ranker"])
+@pytest.mark.parametrize("model", ["trained", "trained_reader"])
 def test_a_saved_model_finds_what_it_grounds(model, request, photo):
     folder = request.getfixturevalue(model)[1]
     ((found,),) = load_finder(str(folder), CPU, Cache()).find(LazyPhoto(photo), [["a red circle"]])

@@ -223,7 +223,7 @@ def test_a_caption_affects_only_its_own_phrases():
     torch.nn.init.normal_(network.joint.score.weight)
     queries = make_queries([PROPOSALS[0]], TARGETS[:4], [0] * 4, key_size=6)
     queries.captions = ["thing0 on thing1", "thing0 on thing1", "thing2 alone", "no such words"]
-    _, alone, _, joint = network(queries)
+    _, alone, _, joint, _ = network(queries)
     assert not torch.allclose(alone[0], joint[0]) and torch.equal(alone[3], joint[3])
 
     queries.phrases.embeddings[1] *= -1

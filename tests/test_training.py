@@ -197,26 +197,29 @@ def test_the_untrained_head_is_the_detector_and_a_candidate(run, small, on_detec
         self.log("val/accuracy", 1 / (1 + self.global_step), batch_size=1)
 
     monkeypatch.setattr(GroundingModule, "validation_step", ever_worse)
-    metrics, _ = run(*small, *on_detector)
+    metrics, _ = run(*small, *on_detector, "model=ranker")
     assert (metrics["epochs"], metrics["best_epoch"]) == (2, 0) and metrics["accuracy"] > 0
     assert (
         metrics["accuracy"] == metrics["accuracy_with_caption"] == metrics["baselines"]["detector"]
     )
 
 
-def test_the_head_learns_what_the_detector_lacks(trained_ranker):
-    metrics, _ = trained_ranker
+def test_the_head_learns_what_the_detector_lacks(trained_reader):
+    metrics, _ = trained_reader
     assert metrics["accuracy"] > metrics["baselines"]["detector"] + 0.1
 
 
-def test_each_extension_can_be_switched(run, small, on_detector):
+@pytest.mark.parametrize(
+    "own", [("model=ranker", "model.distinct=1"), ("model.expressions=0", "model.mirror=false")]
+)
+def test_each_extension_can_be_switched(run, small, on_detector, own):
     metrics, folder = run(
         *small,
         *on_detector,
         "model.regression=false",
         "model.joint=false",
         "model.unions=0",
-        "model.distinct=1",
+        *own,
         "model.layers=0",
     )
     assert "accuracy_with_caption" not in metrics
@@ -233,10 +236,10 @@ def test_owlv2_by_name(run, small, on_detector, tiny_detectors):
 
 
 def test_the_detector_is_a_baseline_for_the_paper_recipe_too(
-    run, small, on_detector, trained_ranker
+    run, small, on_detector, trained_reader
 ):
     metrics, _ = run(*small, "detector_baseline=true", *on_detector[1:3])
-    assert metrics["baselines"]["detector"] == trained_ranker[0]["baselines"]["detector"]
+    assert metrics["baselines"]["detector"] == trained_reader[0]["baselines"]["detector"]
 
 
 def test_fine_tuning_starts_from_the_saved_model_and_records_it(run, small, on_detector, trained):

@@ -23,7 +23,8 @@ def run(options: Namespace) -> None:
     job = PhotoJob(options)
     grounder = load(options.checkpoint, options.device, options.precision)
     if options.caption:
-        _warn_about_caption(options.phrases, options.caption, grounder.model.reads_captions)
+        texts = [phrase for phrase in question.phrases if isinstance(phrase, str)]
+        _warn_about_caption(texts, options.caption, grounder.model.reads_captions)
 
     rows = []
     outcomes = grounder.stream(job.photos, [question] * len(job.photos), options.top, job.tiles)

@@ -23,6 +23,7 @@ def describe(metrics: dict[str, Any], folder: Path) -> str:
     shares |= {f"Recall at {rank}": value for rank, value in metrics["recall_at"].items()}
     shares["Oracle recall of the proposals"] = metrics["oracle_recall"]
     shares["Any-box accuracy (not comparable)"] = metrics["any_box_accuracy"]
+    shares["Calibration error of the scores"] = metrics["calibration"]["error"]
     if absence := metrics["absence"]:
         shares[f"Present phrases accepted, at {absence['threshold']:.2f}"] = absence[
             "present_accepted"

@@ -1,6 +1,7 @@
 """A detector-recipe model as ONNX graphs, with a script that runs them."""
 
 import logging
+import re
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cite import wordings
+from cite import reading, wordings
 from cite.errors import CiteError, import_extra, reason
 from cite.export.folder import new_folder
 from cite.features.dino import pooled
@@ -17,9 +18,13 @@ from cite.features.owl import Owl
 from cite.grounding.saved import Model
 from cite.model import decode
 from cite.model.detection import distinct_boxes
+from cite.model.reader import fitting_objects, with_roles
+from cite.model.tokens import Tokens
 from cite.phrases import Phrases
 from cite.pipeline.batches import asking, build_queries
 from cite.pipeline.phrase_store import PhraseStore
+from cite.pipeline.word_store import averaged
+from cite.reading import GAP, NAME, ROLE_COUNT, Token
 from cite.regions import Regions, two_bytes
 from cite.storage import write_json
 from cite.words import INVISIBLE
@@ -65,7 +70,8 @@ class PhraseGraph(Answering):
     """For any phrase, by its tokens. It also gives their embedding."""
 
     def __init__(self, owl: Owl, model: Model) -> None:
-        super().__init__(model, model.for_detection)
+        model = model.zero_shot if model.words else model  # a reader has a graph of its own
+        super().__init__(model, model.zero_shot)
         self.owl = owl
         self.layers = owl.stages.text
 
@@ -83,6 +89,48 @@ class NameGraph(Answering):
 
     def forward(self, place: Tensor, boxes: Tensor, features: Tensor) -> tuple[Tensor, ...]:
         return self.answer(self.phrases[place], boxes, features)
+
+
+class WordsGraph(nn.Module):
+    """For a reader, as `PhraseGraph`. It takes the tokens of both spellings of each shown word.
+
+    The last output is the regions' corrected boxes, which the logits are of.
+    """
+
+    def __init__(self, owl: Owl, model: Model) -> None:
+        super().__init__()
+        self.owl, self.layers = owl, owl.stages.text
+        self.network: Any = model.network
+        self.votes, self.calibration = model.network.votes(), model.config.calibration
+        photo = Regions(torch.empty(0), torch.empty(0), (1, 1))
+        self.query = build_queries([photo], [asking(["a"])], PhraseStore(model.source))
+
+    def forward(
+        self,
+        spellings: Tensor,  # (2 * shown, tokens)
+        words: Tensor,  # each one's `Token.numbers`, and then the gaps'
+        shown: Tensor,
+        subject: Tensor,  # (1,) into the shown
+        is_plain: Tensor,
+        boxes: Tensor,
+        features: Tensor,
+    ) -> tuple[Tensor, ...]:
+        prompts = averaged(self.owl.embed_tokens(spellings).map(two_bytes))
+        photo = Regions(boxes, two_bytes(features), (1, 1))
+        query = replace(self.query, photos=[photo], prompts=prompts)
+        roles, *others = words.unbind(1)
+        each, first = torch.arange(shown.shape[0]), torch.zeros_like(shown)
+        tokens = Tokens._make([roles, *others, torch.zeros_like(roles), shown, each, first, each])
+        marks = (roles[:, None] == torch.arange(ROLE_COUNT)) & (roles[:, None] != GAP)
+        assigned = with_roles(prompts.embeddings[subject], marks.any(0, keepdim=True))
+        network, scene = self.network, self.network.look(query)
+        answer = network.answer(scene, tokens, query.photo_of, network.assigner(assigned, [""])[0])
+        best = decode(
+            network.outputs_of(query, answer, query.photo_of), self.votes, self.calibration
+        )
+        named = network.detect(scene, query.photo_of, subject)[1]
+        logits = named.where(is_plain, fitting_objects(answer))[0]
+        return best.boxes[0, 0], best.scores[0], best.presence, logits, scene.boxes[0]
 
 
 class ClassGraph(nn.Module):
@@ -135,6 +183,8 @@ def export_onnx(model: Model, folder: Path) -> None:
         _write(PhraseGraph(owl, model), inputs, outputs, partial / "phrase.onnx")
         inputs = {"boxes": regions["boxes"], "logits": regions["features"][:, 0].clone()}
         _write(NmsGraph(), inputs, ["kept", "is_group"], partial / "nms.onnx", boxes=1, logits=1)
+        if model.words:
+            _write_words(owl, model, regions, partial / "words.onnx")
         tokenizer.save(str(partial / "tokenizer.json"))
         description = {
             "side": owl.side,
@@ -142,20 +192,38 @@ def export_onnx(model: Model, folder: Path) -> None:
             "replaced_characters": {code: chr(to) if to else "" for code, to in INVISIBLE.items()},
             "threshold": model.config.calibration.threshold,
             "detection": model.for_detection.detection.model_dump(),
+            "reads_words": bool(model.words),
+            "reader_detects": bool(model.words and model.config.detection),
+            "scripts": model.config.scripts,
             "taught": [
-                _write_classes(own, regions, partial / f"classes_{number}.onnx")
+                _write_classes(owl, own, regions, partial / f"classes_{number}.onnx")
                 for number, own in enumerate(taught)
             ],
         }
         write_json(partial / "onnx.json", description)
-        helper = Path(wordings.__file__).read_text("utf-8")
-        script = RUNNER.read_text("utf-8").replace(
-            "from cite.wordings import Wordings, as_caption\n", helper
-        )
+        script = RUNNER.read_text("utf-8")
+        for helper in (reading, wordings):
+            imports = re.search(rf"^from {helper.__name__} import .*\n", script, re.MULTILINE)
+            assert imports and helper.__file__
+            script = script.replace(imports[0], Path(helper.__file__).read_text("utf-8"))
         (partial / "ground.py").write_text(script, "utf-8")
 
 
-def _write_classes(model: Model, regions: dict[str, Tensor], path: Path) -> dict[str, Any]:
+def _write_words(owl: Owl, model: Model, regions: dict[str, Tensor], path: Path) -> None:
+    inputs = {
+        "spellings": torch.ones(6, 5, dtype=torch.long),
+        "words": torch.tensor([Token(NAME, "", 0).numbers] * 7),
+        "shown": torch.arange(3),
+        "subject": torch.tensor([0]),
+        "is_plain": torch.tensor(True),
+    }
+    outputs = [*ANSWER, "candidates"]
+    _write(WordsGraph(owl, model), inputs | regions, outputs, path, spellings=2, words=1, shown=1)
+
+
+def _write_classes(
+    owl: Owl, model: Model, regions: dict[str, Tensor], path: Path
+) -> dict[str, Any]:
     """Gives what the script needs to know of that graph."""
     square = 0
     if side := model.config.detail.pixels:
@@ -164,11 +232,16 @@ def _write_classes(model: Model, regions: dict[str, Tensor], path: Path) -> dict
         if square := graph.side:
             inputs["square"] = torch.zeros(square, square, 3, dtype=torch.uint8)
         _write(graph, inputs, ["candidates", "logits"], path, photo=2)
+    elif model.words:
+        _write_words(owl, model, regions, path)
     else:
         _write(NameGraph(model), {"place": torch.tensor([0])} | regions, ANSWER, path)
     return {
         "classes": model.config.classes,
+        "texts": model.vocabulary.texts,
         "embeddings": model.vocabulary.phrases.embeddings.tolist(),
+        "reads_words": bool(model.words),
+        "expressions": model.config.expressions,
         "pixels": side,
         "square": square,
         "threshold": model.config.calibration.threshold,

@@ -18,7 +18,8 @@ import numpy as np
 from PIL import Image, ImageOps
 from tokenizers import Tokenizer
 
-from cite.wordings import Wordings, as_caption
+from cite.reading import GAPS, names_in, noun_of, plain_name, read, spellings
+from cite.wordings import Wordings, as_caption, is_plural, separate_phrases, unreadable
 
 
 class Answer(NamedTuple):
@@ -31,6 +32,7 @@ class Answer(NamedTuple):
     logits: np.ndarray
     settings: dict[str, Any]  # of the network that answered
     plural: bool = False
+    has_groups: bool = True  # whether its network also rewards a box around several objects
 
 
 class OnnxGrounder:
@@ -45,8 +47,13 @@ class OnnxGrounder:
         self.photo_graph = InferenceSession(folder / "photo.onnx")
         self.phrase_graph = InferenceSession(folder / "phrase.onnx")
         self.nms_graph = InferenceSession(folder / "nms.onnx")
+        self.words_graph = settings["reads_words"] and InferenceSession(folder / "words.onnx")
         self.taught = [
-            (own, Wordings(own["classes"]), InferenceSession(folder / f"classes_{number}.onnx"))
+            (
+                own,
+                Wordings(own["classes"], own["expressions"]),
+                InferenceSession(folder / f"classes_{number}.onnx"),
+            )
             for number, own in enumerate(settings["taught"])
         ]
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -54,7 +61,7 @@ class OnnxGrounder:
 
     def ground(self, photo: Image.Image, phrases: Sequence[str]) -> list[dict[str, Any]]:
         """Each phrase's box, in pixels of the upright photo."""
-        photo, hits = _upright(photo), []
+        photo, phrases, hits = _upright(photo), _separated(phrases), []
         for phrase, answer in zip(phrases, self._answers(photo, phrases), strict=True):
             box = answer.box
             if answer.plural and len(boxes := self._objects(answer, None)[0]):
@@ -70,7 +77,7 @@ class OnnxGrounder:
     ) -> list[dict[str, Any]]:
         """A box for each object. Without phrases, of the model's own classes."""
         classes = (name for own, *_ in reversed(self.taught) for name in own["classes"])
-        photo, phrases = _upright(photo), list(dict.fromkeys(phrases or classes))
+        photo, phrases = _upright(photo), list(dict.fromkeys(_separated(phrases) or classes))
         if not phrases:
             raise ValueError("This model has no classes of its own. Say what to find.")
         return [
@@ -82,7 +89,7 @@ class OnnxGrounder:
     def _objects(self, answer: Answer, threshold: float | None) -> tuple[np.ndarray, np.ndarray]:
         inputs = {"boxes": answer.candidates, "logits": answer.logits}
         kept, is_group = self.nms_graph.run(None, inputs)
-        kept = kept if answer.settings.get("pixels") else kept[~is_group]
+        kept = kept[~is_group] if answer.has_groups else kept
         scores, fitted = (
             _probabilities(answer.logits, answer.settings),
             answer.settings["detection"],
@@ -105,40 +112,78 @@ class OnnxGrounder:
         tokens = np.array(self.tokenizer.encode(text).ids, np.int64)
         return self.phrase_graph.run(None, {"tokens": tokens} | regions)
 
+    def _read_words(
+        self, graph: Any, text: str, regions: dict[str, np.ndarray], settings: dict[str, Any]
+    ) -> Answer:
+        tokens = read(text)
+        shown = [place for place, token in enumerate(tokens) if token.text]
+        prompts = [tokens[place].prompt for place in shown]
+        spelled = self.tokenizer.encode_batch([one for p in prompts for one in spellings(p)])
+        longest = max(sum(one.attention_mask) for one in spelled)
+        inputs = {
+            "spellings": [one.ids[:longest] for one in spelled],
+            "words": [token.numbers for token in (*tokens, *GAPS)],
+            "shown": shown,
+            "subject": [prompts.index((names_in(text)[0], True))],
+        }
+        arrays = {name: np.array(values, np.int64) for name, values in inputs.items()}
+        arrays["is_plain"] = np.array(bool(plain_name(text)))
+        answer = _answer(graph.run(None, arrays | regions), regions, settings)
+        return answer._replace(has_groups=is_plural(noun_of(text)))
+
     def _answers(
         self, photo: Image.Image, phrases: Sequence[str], detecting: bool = False
     ) -> Iterator[Answer]:
         """A trained class's wordings go to its network, and other phrases to the general one."""
-        regions, found = self._regions(photo), {}
+        regions = self._regions(photo)
+        found: dict[Any, list] = {}
         for phrase in phrases:
-            text = unicodedata.normalize("NFKC", phrase).translate(self.replaced).casefold()
-            read = as_caption(text) if detecting else " ".join(text.split())
-            *outputs, embedding = self._read(read, regions)
-            if detecting and self.taught:
-                embedding = self._read(" ".join(text.split()), regions)[-1]
-            answer = _answer(outputs, regions, self.settings)
-            for own, wordings, graph in self.taught:
-                cosines = (own["embeddings"] @ embedding).tolist()
-                if not (match := wordings.by_words(text) or wordings.by_meaning(text, cosines)):
-                    continue
-                if own["pixels"]:
-                    if graph not in found:
-                        found[graph] = graph.run(None, _copies(photo, own) | regions)
-                    boxes, logits = found[graph][0], found[graph][1][:, match.place]
-                    best = _probabilities(logits, own).max().item()
-                    answer = Answer(
-                        boxes[logits.argmax()], best, best, boxes, logits, own, match.plural
-                    )
-                else:
-                    outputs = graph.run(None, {"place": np.array([match.place])} | regions)
-                    answer = _answer(outputs, regions, own)
-                break
-            yield answer
+            folded = unicodedata.normalize("NFKC", phrase).translate(self.replaced).casefold()
+            text = " ".join(folded.split())
+            yield self._taught(text, photo, regions, found) or self._general(
+                text, regions, detecting
+            )
+
+    def _general(self, text: str, regions: dict[str, np.ndarray], detecting: bool) -> Answer:
+        if reason := unreadable(text, self.settings["scripts"]):
+            raise ValueError(reason)
+        if self.settings["reader_detects" if detecting else "reads_words"]:
+            return self._read_words(self.words_graph, text, regions, self.settings)
+        outputs = self._read(as_caption(text) if detecting else text, regions)
+        return _answer(outputs[:-1], regions, self.settings)
+
+    def _taught(
+        self, text: str, photo: Image.Image, regions: dict[str, np.ndarray], found: dict[Any, list]
+    ) -> Answer | None:
+        """`found` keeps each instance head's boxes for the photo's other phrases."""
+        embedding = self._read(text, regions)[-1] if self.taught else None
+        for own, wordings, graph in self.taught:
+            cosines = (own["embeddings"] @ embedding).tolist()
+            if not (match := wordings.match(text, names_in(text)[0], cosines)):
+                continue
+            if own["pixels"]:
+                if graph not in found:
+                    found[graph] = graph.run(None, _copies(photo, own) | regions)
+                boxes, logits = found[graph][0], found[graph][1][:, match.place]
+                best = _probabilities(logits, own).max().item()
+                return Answer(
+                    boxes[logits.argmax()], best, best, boxes, logits, own, match.plural, False
+                )
+            if own["reads_words"]:
+                asked = text if match.described else own["texts"][match.place]
+                return self._read_words(graph, asked, regions, own)
+            outputs = graph.run(None, {"place": np.array([match.place])} | regions)
+            return _answer(outputs, regions, own)
+        return None
+
+
+def _separated(phrases: Sequence[str]) -> list[str]:
+    return [part for phrase in phrases for part in separate_phrases(phrase)]
 
 
 def _answer(outputs: list, regions: dict[str, np.ndarray], settings: dict[str, Any]) -> Answer:
-    box, score, presence, logits = outputs
-    return Answer(box, score.item(), presence.item(), regions["boxes"], logits, settings)
+    box, score, presence, logits, candidates, *_ = *outputs, regions["boxes"]
+    return Answer(box, score.item(), presence.item(), candidates, logits, settings)
 
 
 def _probabilities(logits: np.ndarray, settings: dict[str, Any]) -> np.ndarray:

@@ -28,7 +28,7 @@ from cite.runtime import EncoderPrecision, Together, choose_encoder_precision
 FAMILIES = ("owlvit", "owlv2")
 PADDING_GREY = (128, 128, 128)
 PHRASES_AT_ONCE = 128
-LONGEST_PHRASE = 1000  # characters; far more than fill the tokens
+LONGEST_PHRASE = 10_000  # characters
 
 
 @FEATURES.register("detector")
@@ -130,6 +130,11 @@ class Detector(FeatureSource):
 
     def canonical(self, phrase: str) -> str:
         return super().canonical(phrase)[:LONGEST_PHRASE]
+
+    def unknown_words(self, phrase: str) -> list[str]:
+        """Those beyond the text tower's last token."""
+        tokens = self.tokenizer.encode(phrase)
+        return phrase[tokens.offsets[-2][1] :].split() if tokens.overflowing else []
 
     @torch.no_grad()
     def encode_phrases(self, phrases: Sequence[str]) -> Phrases:

@@ -16,9 +16,11 @@ from cite.grounding.saved import Model
 from cite.model import Answers, Calibration, Queries, decode
 from cite.pipeline.batches import MAX_PHOTOS as BATCH_PHOTOS
 from cite.pipeline.batches import FeatureSplit, build_queries
+from cite.reading import noun_of
 from cite.words import foreign_phrases
 
 FOREIGN_PHRASES = 6  # for each photo
+USUAL_ODDS = 30  # people mostly ask for what is there
 MAX_PHOTOS = 1000  # of each data set
 
 type Own = Sequence[tuple[Any, bool]]  # what a model says of each phrase, and whether it is present
@@ -53,6 +55,7 @@ def opinions(
         foreign = foreign_phrases(
             (phrase.text for phrase in donor.phrases if phrase.boxes),
             (f"{phrase.text} {phrase.caption}" for phrase in sample.phrases),
+            noun_of,
         )
         kept = [phrase._replace(caption="") for phrase in sample.phrases] if own is None else []
         return sample._replace(phrases=kept + [Phrase(t, []) for t in foreign[:FOREIGN_PHRASES]])
@@ -88,7 +91,7 @@ def calibrate(model: Model, val: FeatureSplit) -> Calibration | None:
         return None
     logits, probabilities, hits = present.T
     of_boxes = fit_best_boxes(probabilities, hits > 0)
-    return fit_calibration(logits, absent[:, 0]).model_copy(update=of_boxes)
+    return fit_calibration(logits, absent[:, 0]).model_copy(update=of_boxes | {"odds": USUAL_ODDS})
 
 
 def verdicts(answers: Answers) -> list[tuple[float, bool]]:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, chain
 from typing import Any
@@ -56,6 +57,9 @@ class ModelFinder(Finder):
         asked = [(self.store.of_photo(photo), Question(texts))] if texts else []
         answers = self.grounder.prompter.ground(asked, store=self.phrases)
         found = {hits[0].phrase: hits[0] for hits in chain(*answers)}
+        # The rest of a caption can still be matched, by an encoder that knows its language.
+        for phrase in self.grounder.prompter.refusals(texts):
+            found[phrase] = replace(found[phrase], score=0.0, presence=0.0, present=False)
         return [[found[phrase] for phrase in prompt] for prompt in prompts]
 
 

@@ -170,6 +170,8 @@ class Grounder:
         """Each photo's hits, or why it has none. Only one batch's features are held at a time."""
         check_tiles(tiles)
         prepare_detail(self.model.source, self.model.whole_detail)  # here, with all the cores
+        prompts = dict.fromkeys(prompt for question in questions for prompt in question.phrases)
+        self.prompter.check(list(prompts), detecting=False)
         detail = self.model.whole_detail.within(tiles)
         most = max((len(question.phrases) for question in questions), default=0)
         size = min(DETAILED_PHOTOS if detail.pixels else MAX_PHOTOS, PHRASES_AT_ONCE // (most or 1))
@@ -271,6 +273,7 @@ class Grounder:
         check_threshold(threshold)
         check_tiles(tiles)
         prepare_detail(self.model.source, self.model.whole_detail)
+        self.prompter.check(prompts, detecting=True)
         detail = self.prompter.detail(prompts, detecting=True).within(tiles)
         names = list(map(str, prompts))
 

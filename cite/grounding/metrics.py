@@ -15,6 +15,7 @@ from cite.datasets import Sample
 from cite.model import Answers, Queries
 
 RECALL_RANKS = (1, 5, 10)
+SCORE_BINS, CONFIDENT_BINS = 10, 2  # so a score of 0.8 or more is confident
 
 
 def top_hits(answers: Answers, targets: Tensor) -> Tensor:
@@ -33,6 +34,8 @@ def judge(queries: Queries, answers: Answers) -> dict[str, Tensor]:
     covering = (best_iou(proposals, queries.targets) >= HIT_IOU).sum(1)
     return {
         "accuracy": hits[:, 0],
+        "box_hit": hits[:, 0],  # also for an absent phrase, whose box is never right
+        "score": answers.scores[:, 0],
         "any_box": top_hits(answers, queries.parts),
         **{f"recall_{rank}": hits[:, :rank].any(1) for rank in RECALL_RANKS},
         "oracle": covering > 0,
@@ -48,10 +51,14 @@ class Tally:
     category_phrases: Counter[str] = field(default_factory=Counter)
     category_hits: Counter[str] = field(default_factory=Counter)
     captioned: bool = False
+    # By score: the number of answers, the sum of their scores, and their hits.
+    bins: np.ndarray = field(default_factory=lambda: np.zeros((SCORE_BINS, 3)))
 
     def add(self, sample: Sample, measures: Mapping[str, Sequence[float]]) -> None:
         for name, values in measures.items():
             self.totals[name] += sum(values)
+        for score, hit in zip(measures.get("score", ()), measures.get("box_hit", ()), strict=True):
+            self.bins[min(int(score * SCORE_BINS), SCORE_BINS - 1)] += 1, score, hit
         self.phrases.append(len(sample.phrases))
         self.hits.append(int(sum(measures["accuracy"])))
         for phrase, hit in zip(sample.phrases, measures["accuracy"], strict=True):
@@ -76,6 +83,7 @@ class Tally:
             "oracle_recall": self.share("oracle"),
             "any_box_accuracy": self.share("any_box"),
             "baselines": {name: self.share(name) for name in baselines},
+            "calibration": reliability(self.bins),
             "by_category": {
                 category: {"phrases": count, "accuracy": self.category_hits[category] / count}
                 for category, count in sorted(self.category_phrases.items())
@@ -84,6 +92,21 @@ class Tally:
         if self.captioned and "with_caption" in self.totals:
             summary["accuracy_with_caption"] = self.share("with_caption")
         return summary
+
+
+def reliability(bins: np.ndarray) -> dict[str, Any]:
+    """How well `score` foretells a hit. `error` is the expected calibration error."""
+    answers, scores, hits = bins.T
+    confident, _, right = bins[-CONFIDENT_BINS:].sum(0).tolist()
+    return {
+        "error": float(abs(scores - hits).sum() / max(1, answers.sum())),
+        "confident_answers": int(confident),
+        "confident_accuracy": right / confident if confident else None,
+        "bins": [
+            {"answers": int(count), "score": score / count, "accuracy": right / count}
+            for count, score, right in bins[answers > 0].tolist()
+        ],
+    }
 
 
 def bootstrap_interval(hits: np.ndarray, phrases: np.ndarray) -> list[float]:

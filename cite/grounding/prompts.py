@@ -1,5 +1,6 @@
 """Answer phrases and examples on encoded photos."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import batched
@@ -7,6 +8,7 @@ from operator import or_
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from cite.errors import CiteError
 from cite.grounding.examples import Example, encode_example
 from cite.grounding.questions import PHRASES_AT_ONCE, Prompt, Question
 from cite.grounding.results import Hit, hits_of
@@ -18,6 +20,9 @@ from cite.pipeline.batches import asking, build_queries
 from cite.pipeline.phrase_store import PhraseStore, RecentPhrases
 from cite.regions import Regions, two_bytes
 from cite.tiles import NO_DETAIL, Detail
+from cite.wordings import unreadable
+
+log = logging.getLogger(__name__)
 
 type Asked = Sequence[tuple[Regions, Question]]
 type ByPrompt = list[list[Hit]]
@@ -37,7 +42,8 @@ class Prompter:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.phrases = RecentPhrases(model.source)
+        # Classes are told by whole phrases, which a network that reads words has no use for.
+        self.phrases = (not model.config.classes and model.words) or RecentPhrases(model.source)
         self.examples: WeakKeyDictionary[Example, Phrases] = WeakKeyDictionary()
 
     def readers(self, prompts: Sequence[Prompt], detecting: bool) -> list[Reader]:
@@ -46,6 +52,28 @@ class Prompter:
             readers(self.model, texts, self.phrases.features(texts), detecting) if texts else ()
         )
         return [next(found) if isinstance(p, str) else self._reader_of(p) for p in prompts]
+
+    def refusals(self, prompts: Sequence[Prompt]) -> dict[str, str]:
+        """The reason for each phrase in a script that the model cannot read."""
+        scripts = self.model.general.config.scripts
+        texts = (prompt for prompt in prompts if isinstance(prompt, str))
+        reasons = {text: why for text in texts if (why := unreadable(text, scripts))}
+        found = self.readers(list(reasons), detecting=False)
+        return {
+            text: reasons[text] for text, by in zip(reasons, found, strict=True) if not by.match
+        }
+
+    def check(self, prompts: Sequence[Prompt], detecting: bool) -> None:
+        """No word is passed over in silence."""
+        for reason in self.refusals(prompts).values():
+            raise CiteError(reason)
+        source, general = self.model.source, self.model.general
+        if (general.for_detection if detecting else general).words:
+            return
+        for text in (prompt for prompt in prompts if isinstance(prompt, str)):
+            unread = source.unknown_words(source.canonical(text))
+            if unread and not self.readers([text], detecting)[0].match:
+                log.warning(f"This model cannot read {' '.join(unread)[:200]!r} in {text[:60]!r}.")
 
     def _reader_of(self, example: Example) -> Reader:
         self._features_of(example)

@@ -9,6 +9,7 @@ from typing import Any
 from cite.errors import CiteError
 from cite.grounding.examples import Example
 from cite.tiles import MOST_TILES
+from cite.wordings import separate_phrases
 from cite.words import normalise
 
 MAX_CHARACTERS = 10_000  # of a phrase or a caption
@@ -48,6 +49,11 @@ def check_question(phrases: Prompts, caption: str | None = None, top: int = 1) -
         check_text(text, f"Phrase {number}")
         if not normalise(text):
             raise CiteError(f"Phrase {number} is empty. Say what to look for, such as 'a red hat'.")
+    prompts = [
+        part
+        for one in prompts
+        for part in (separate_phrases(one) if isinstance(one, str) else [one])
+    ]
     if caption:
         check_text(caption, "The caption")
         if len(prompts) > PHRASES_AT_ONCE:

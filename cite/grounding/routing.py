@@ -55,7 +55,15 @@ def routes(model: Model, queries: Queries, detecting: bool) -> Iterator[Route]:
         is_own = torch.tensor([reader.model is own for reader in found])
         rows = is_own[queries.phrase_of].nonzero()[:, 0]
         part = queries if len(rows) == len(queries) else queries.select(rows)
-        if own.config.classes:
+        if own.config.classes and own.words:
+            texts = [
+                own.vocabulary.texts[match.place]
+                if by is own and match and not match.described
+                else text
+                for text, (by, match) in zip(part.texts, found, strict=True)
+            ]
+            part = replace(part, texts=texts)
+        elif own.config.classes:
             places = torch.tensor([reader.match.place if reader.match else 0 for reader in found])
             known = own.vocabulary
             part = replace(

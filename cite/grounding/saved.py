@@ -31,6 +31,7 @@ from cite.model import (
 )
 from cite.pipeline.cache import Storage
 from cite.pipeline.phrase_store import PhraseStore, RecentPhrases
+from cite.pipeline.word_store import WordStore
 from cite.registry import Settings, parse
 from cite.runtime import EncoderPrecision, Precision, Runtime, autocast
 from cite.storage import (
@@ -44,7 +45,8 @@ from cite.storage import (
 )
 from cite.tiles import NO_DETAIL, USUAL_TILES, Detail
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
+LATIN = ["LATIN"]
 CONFIG, WEIGHTS, TEXT_STATE = "config.json", "weights.safetensors", "text.safetensors"
 BASE = "base"  # the folder of the model that answers the phrases which this one was not taught
 
@@ -87,7 +89,9 @@ class ModelConfig(Settings):
     calibration: Calibration = Calibration()  # of presence
     # With classes, the network answers only their wordings, and has these for `detect` too.
     classes: list[str] = Field(default=[])
-    detection: BoxCalibration | None = None
+    expressions: bool = False  # whether it also answers phrases whose subject is such a class
+    scripts: list[str] | None = None  # those that it reads, if that is known
+    detection: BoxCalibration | None = None  # if it has learned to detect
     detail: Detail = NO_DETAIL
     has_base: bool = False  # if not, the untrained detector answers other phrases
     training: dict[str, Any] = Field(default_factory=dict)  # where the model came from
@@ -119,6 +123,7 @@ class Model:
             precision="32-true",
             calibration=_fitted(source).presence,
             detection=_fitted(source).boxes,
+            scripts=LATIN,
             training={"departures": source.departures()},
         )
         return cls(
@@ -162,12 +167,26 @@ class Model:
 
     @property
     def for_detection(self) -> Model:
-        """A network that learned free text knows which box is meant, and not which are objects."""
-        return self.zero_shot if Can.SCORE_REGIONS in self.source.can else self
+        """From free text alone, a network learns which box is meant, and not which are objects."""
+        has_detector = Can.SCORE_REGIONS in self.source.can
+        return self.zero_shot if has_detector and not self.config.detection else self
+
+    @property
+    def general(self) -> Model:
+        """The one that answers a phrase which names no class."""
+        return (self.base or self.zero_shot).general if self.config.classes else self
+
+    @cached_property
+    def words(self) -> WordStore | None:
+        reads_words = self.config.architecture().reads_words
+        return WordStore(RecentPhrases(self.source)) if reads_words else None
+
+    def _completed(self, queries: Queries) -> Queries:
+        return self.words.completed(queries) if self.words and queries.prompts is None else queries
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.config.classes, self.source)
+        return Vocabulary(self.config.classes, self.source, self.config.expressions)
 
     @property
     def detection(self) -> BoxCalibration:
@@ -180,18 +199,20 @@ class Model:
 
     def detail(self, detecting: bool) -> Detail:
         """What the network takes from a photo besides its regions."""
-        is_tiled = detecting and not self.is_trained
+        is_tiled = detecting and not self.config.classes and bool(self.config.detection)
         return Detail(tiles=USUAL_TILES) if is_tiled else self.config.detail
 
     @torch.inference_mode()
     def instances(self, queries: Queries) -> Instances:
+        queries = self._completed(queries).to(self.device)
         with autocast(self.config.precision, self.device):
-            return self.network.instances(queries.to(self.device))
+            return self.network.instances(queries)
 
     @torch.inference_mode()
     def outputs(self, queries: Queries) -> Outputs:
+        queries = self._completed(queries).to(self.device)
         with autocast(self.config.precision, self.device):
-            return self.network(queries.to(self.device))
+            return self.network(queries)
 
     @torch.inference_mode()
     def decode(self, outputs: Outputs, top: int = 1, distinct: bool = False) -> Answers:
@@ -200,7 +221,8 @@ class Model:
     @torch.inference_mode()
     def concept_weights(self, queries: Queries) -> Tensor:
         """(Q, K): how each query is spread over the embeddings."""
-        features = queries.phrases.vectors().to(self.device)
+        phrases = self._completed(queries).phrases.to(self.device)
+        features = self.network.assigned_by(phrases, queries.texts)
         return self.network.assigner(features, queries.texts).weights.cpu()[queries.phrase_of]
 
     def set_precision(self, precision: EncoderPrecision) -> bool:

@@ -1,6 +1,6 @@
 """Plain `nn.Module`s and functions: networks, assignments, criteria and decoding."""
 
-from cite.model import instances, ranker, similarity, zero_shot
+from cite.model import instances, ranker, reader, similarity, zero_shot
 from cite.model.assignments import ASSIGNMENTS, Assigner, Assignment, TrainingPhrases
 from cite.model.base import NETWORKS, Architecture, Criterion, Losses, Network
 from cite.model.decoding import Answers, Calibration, decode
@@ -11,4 +11,4 @@ __all__ = ["ASSIGNMENTS", "Assigner", "Assignment", "TrainingPhrases"]
 __all__ += ["NETWORKS", "Architecture", "Criterion", "Losses", "Network"]
 __all__ += ["Answers", "Calibration", "Outputs", "Pairs", "Queries", "Sizes", "decode"]
 __all__ += ["BoxCalibration", "Detected", "Instances", "decode_instances"]
-__all__ += ["instances", "ranker", "similarity", "zero_shot"]
+__all__ += ["instances", "ranker", "reader", "similarity", "zero_shot"]

@@ -1,6 +1,7 @@
 """What a grounding network and its criterion must provide."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Literal
 
@@ -12,6 +13,7 @@ from cite.boxes import best_iou
 from cite.model.assignments import Assigner, Assignment
 from cite.model.losses import ranking_loss
 from cite.model.records import Instances, Outputs, Queries, Sizes
+from cite.phrases import Phrases
 from cite.registry import Component, Registry
 
 type Losses = dict[str, Tensor]  # by name, each already weighted; training minimises their sum
@@ -35,6 +37,10 @@ class Network(nn.Module, ABC):
     def forward_training(self, batch: Any) -> Any:
         """What the criterion takes, if that is more than `forward` gives."""
         return self(batch)
+
+    def assigned_by(self, phrases: Phrases, texts: Sequence[str]) -> Tensor:
+        """What its assigner takes of each phrase."""
+        return phrases.vectors()
 
     def remembering(self) -> AbstractContextManager[None]:
         """Within it the weights stay as they are, and the same photos come several times."""
@@ -76,6 +82,7 @@ class Architecture(Component):
 
     trains_on: ClassVar[TrainsOn] = "queries"
     starts_well: ClassVar[bool] = False  # if so, the untrained network competes for best on val
+    reads_words: ClassVar[bool] = False  # if so, its queries have `prompts`
 
     @abstractmethod
     def build(self, sizes: Sizes, assignment: Assignment) -> Network: ...

@@ -10,7 +10,7 @@ from cite.boxes import area, best_iou, iou
 from cite.model.assignments import Assigner
 from cite.model.base import Criterion, Losses
 from cite.model.losses import box_loss, concept_overlap, logistic_loss, ranking_loss
-from cite.model.records import PairLogits, Pairs, Queries, RankerOutputs
+from cite.model.records import PairLogits, Pairs, Queries, RankerOutputs, Stages
 
 BOX_WEIGHT, UNLIKELY_BOX_WEIGHT = 4, 0.02
 REGRESSED_IOU = 0.3  # a candidate this near its target learns to move onto it
@@ -25,8 +25,8 @@ class PairCriterion(Criterion):
 
     def __call__(self, outputs: Sequence[PairLogits], batch: Pairs) -> Losses:
         losses = [logistic_loss(part.logits, batch.labels[part.pairs]) for part in outputs]
-        sparsity = _sparsity(self.assigner, self.l1, outputs[0].concept_logits, batch.phrase_of)
-        return {"logistic": torch.stack(losses).sum()} | sparsity
+        penalty = sparsity(self.assigner, self.l1, outputs[0].concept_logits, batch.phrase_of)
+        return {"logistic": torch.stack(losses).sum()} | penalty
 
 
 @dataclass
@@ -38,35 +38,40 @@ class RankerCriterion(Criterion):
     regression: bool
 
     def __call__(self, outputs: RankerOutputs, batch: Queries) -> Losses:
-        frames = batch.frames()
-        targets = batch.targets / frames
-        # The shortlist should hold the target, and the objects that a merged target is made of.
-        useful = _best_overlap(outputs.regions, torch.cat([targets, batch.parts / frames], dim=1))
-        overlaps = best_iou(outputs.boxes.detach(), targets)
-        losses = {
-            "shortlist": ranking_loss(outputs.region_logits, useful, spread=1.0),
-            "ranking": ranking_loss(outputs.logits, overlaps, self.spread),
-        }
-        if outputs.caption_logits is not None:
-            losses["caption"] = ranking_loss(outputs.caption_logits, overlaps, self.spread)
-        if self.regression:
-            start, nearest = iou(outputs.proposed, targets).max(2)
-            likely = outputs.logits.detach().softmax(1) + UNLIKELY_BOX_WEIGHT
-            wanted = targets.take_along_dim(nearest[..., None], 1)
-            losses["box"] = BOX_WEIGHT * box_loss(
-                outputs.boxes, wanted, (start >= REGRESSED_IOU) * likely
-            )
+        losses = stage_losses(outputs.stages, batch, self.spread, self.regression)
         if self.distinct:
             losses["distinct"] = self.distinct * concept_overlap(outputs.concepts)
-        own = torch.where(area(targets).amax(1) > 0, 1.0, -1.0)
+        own = torch.where(area(batch.targets).amax(1) > 0, 1.0, -1.0)
         losses["presence"] = logistic_loss(
             torch.cat([outputs.presence, outputs.foreign_presence]),
             torch.cat([own, -torch.ones_like(outputs.foreign_presence)]),
         )
-        return losses | _sparsity(self.assigner, self.l1, outputs.concept_logits, batch.phrase_of)
+        return losses | sparsity(self.assigner, self.l1, outputs.concept_logits, batch.phrase_of)
 
 
-def _sparsity(assigner: Assigner, l1: float, logits: Tensor | None, phrase_of: Tensor) -> Losses:
+def stage_losses(stages: Stages, batch: Queries, spread: float, regression: bool) -> Losses:
+    frames = batch.frames()
+    targets = batch.targets / frames
+    # The shortlist should hold the target, and the objects that a merged target is made of.
+    useful = _best_overlap(stages.regions, torch.cat([targets, batch.parts / frames], dim=1))
+    overlaps = best_iou(stages.boxes.detach(), targets)
+    losses = {
+        "shortlist": ranking_loss(stages.region_logits, useful, spread=1.0),
+        "ranking": ranking_loss(stages.logits, overlaps, spread),
+    }
+    if stages.caption_logits is not None:
+        losses["caption"] = ranking_loss(stages.caption_logits, overlaps, spread)
+    if regression:
+        start, nearest = iou(stages.proposed, targets).max(2)
+        likely = stages.logits.detach().softmax(1) + UNLIKELY_BOX_WEIGHT
+        wanted = targets.take_along_dim(nearest[..., None], 1)
+        losses["box"] = BOX_WEIGHT * box_loss(
+            stages.boxes, wanted, (start >= REGRESSED_IOU) * likely
+        )
+    return losses
+
+
+def sparsity(assigner: Assigner, l1: float, logits: Tensor | None, phrase_of: Tensor) -> Losses:
     """Over a batch's queries. Fixed assignments have no logits."""
     return {} if logits is None else {"sparsity": l1 * assigner.penalty(logits)[phrase_of].mean()}
 

@@ -25,6 +25,8 @@ class Calibration(Settings):
     # `power`. The boxes behind it keep their ratios to it.
     accuracy: float = Field(default=1.0, gt=0, le=1)
     power: float = Field(default=1.0, gt=0)
+    # `presence` is at even odds. A box's score takes these odds that a phrase is in its photo.
+    odds: float = Field(default=1.0, ge=1)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return torch.sigmoid(self.slope * logits.float() + self.intercept)
@@ -66,12 +68,15 @@ def decode(
         order = logits.argsort(dim=1, descending=True, stable=True)[:, :top]
     places = order.clamp_min(0)
     chosen = logits.gather(1, places).masked_fill(order < 0, -torch.inf)
+    if outputs.fit is not None:
+        chosen = chosen + outputs.fit[:, None]
     presence = calibration.probabilities(outputs.presence)
+    likely = presence * calibration.odds / (1 + presence * (calibration.odds - 1))
     lift = (calibration.power - 1) * chosen[:, :1].clamp(LEAST_LOGIT, 0)
     if_present = calibration.accuracy * (chosen + lift).exp().clamp_max(1)
     return Answers(
         boxes=boxes.gather(1, places[..., None].expand(-1, -1, 4)),
-        scores=presence[:, None] * if_present,
+        scores=likely[:, None] * if_present,
         found=chosen > -torch.inf,
         presence=presence,
         present=presence >= calibration.threshold,

@@ -54,6 +54,7 @@ def decode_instances(
     confident = scores >= calibration.threshold
     confident &= scores.amax(1, keepdim=True) >= calibration.first
     accepted = (confident if threshold is None else scores >= threshold) & (logits > -torch.inf)
+    has_groups = torch.tensor(instances.has_groups).expand(len(logits))
     chosen = [torch.empty(0, 2, dtype=torch.long)]
     for query in accepted.any(1).nonzero()[:, 0].tolist():
         own, strengths = boxes[query], logits[query]
@@ -61,7 +62,7 @@ def decode_instances(
         count = min(int((strengths >= weakest).sum()), MOST_CANDIDATES)
         order = strengths.topk(count).indices
         kept, is_group = distinct_boxes(own[order], strengths[order])
-        order = order[kept[~is_group] if instances.has_groups else kept]
+        order = order[kept[~is_group] if has_groups[query] else kept]
         order = order[accepted[query, order]]
         chosen.append(torch.stack([torch.full_like(order, query), order], dim=1))
     rows, columns = torch.cat(chosen).T

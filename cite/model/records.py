@@ -1,7 +1,7 @@
 """What networks take and give."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any, NamedTuple, Self
 
@@ -37,7 +37,7 @@ class _Movable:
                 moved[name] = value.to(device, non_blocking=True)
             elif isinstance(value, Phrases):
                 moved[name] = value.to(device)
-            elif value and isinstance(value[0], Regions | Tensor):
+            elif value and isinstance(value, Sequence) and isinstance(value[0], Regions | Tensor):
                 moved[name] = [item.to(device) for item in value]
         return replace(self, **moved)
 
@@ -64,6 +64,10 @@ class Queries(_Movable):
     targets: Tensor  # (Q, T, 4) pixels: the right answers
     parts: Tensor  # (Q, T', 4) pixels: the annotated boxes before merging
     ignored: Tensor  # (Q, I, 4) pixels: regions, such as crowds, that count neither way
+    listed: list[bool] = field(default_factory=list)  # (Q): a class, with all its instances
+    # For a network that reads words: the phrases' words and names, by `Token.prompt`.
+    prompts: Phrases | None = None
+    prompt_rows: dict[tuple[str, bool], int] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.photo_of)
@@ -119,6 +123,7 @@ class Queries(_Movable):
             targets=self.targets[rows],
             parts=self.parts[rows],
             ignored=self.ignored[rows],
+            listed=[self.listed[row] for row in rows.tolist()] if self.listed else [],
         )
 
 
@@ -165,6 +170,7 @@ class Outputs(NamedTuple):
     logits: Tensor
     presence: Tensor  # (Q,): the logit of the phrase being in the photo
     caption_logits: Tensor | None = None  # as `logits`, from a network that has read a caption
+    fit: Tensor | None = None  # (Q,): added to `logits`, for a best box that looks wrong
 
     def with_captions(self) -> Outputs:
         return self if self.caption_logits is None else self._replace(logits=self.caption_logits)
@@ -180,7 +186,8 @@ class Instances(NamedTuple):
 
     boxes: Tensor  # (Q, C, 4) pixels
     logits: Tensor  # (Q, C): of being one of the phrase's objects; -inf pads
-    has_groups: bool = False  # whether the network also rewards a box around several objects
+    # For all queries or for each: whether the network also rewards a box around several objects.
+    has_groups: bool | list[bool] = False
 
     @classmethod
     def ranked(cls, boxes: Tensor, logits: Tensor, presence: Tensor) -> Instances:
@@ -201,8 +208,8 @@ class PairLogits(NamedTuple):
     pairs: Tensor | slice = slice(None)  # those that it was given
 
 
-class RankerOutputs(NamedTuple):
-    """Each stage of the ranker, for each query. Boxes are in [0, 1]."""
+class Stages(NamedTuple):
+    """Of a network that ranks a shortlist, for each query. Boxes are in [0, 1]."""
 
     regions: Tensor  # (Q, R, 4): all the detector's boxes
     region_logits: Tensor  # (Q, R)
@@ -210,6 +217,10 @@ class RankerOutputs(NamedTuple):
     boxes: Tensor  # the same, corrected
     logits: Tensor  # (Q, C)
     caption_logits: Tensor | None
+
+
+class RankerOutputs(NamedTuple):
+    stages: Stages
     presence: Tensor  # (Q,)
     foreign_presence: Tensor  # of `Queries.foreign_pairs`
     concepts: Tensor  # (candidates, K, M)

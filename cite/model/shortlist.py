@@ -17,6 +17,13 @@ class Shortlist(NamedTuple):
     logits: Tensor  # (Q, C): the starting score
     cues: Tensor  # (Q, C, CUES)
     relations: Tensor  # (Q, C, C, 3)
+    means: Tensor  # (C, S): each candidate as a mean of the single boxes
+
+
+def pick(table: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """table[first[:, None], second], with a much cheaper backward pass."""
+    flat = (first[:, None] * table.shape[1] + second).flatten()
+    return table.flatten(0, 1).index_select(0, flat).unflatten(0, second.shape)
 
 
 def dot_with_regions(keys: Tensor, regions: Tensor, photo_of: Tensor) -> Tensor:
@@ -103,7 +110,7 @@ def build_shortlist(
         ]
     # Below the best single box, so that the untrained head answers as the detector does.
     start = logits @ means.T - (counts[:, 0] > 1).float()
-    return Shortlist(candidates, means @ features, start, torch.cat(cues, dim=2), relations)
+    return Shortlist(candidates, means @ features, start, torch.cat(cues, dim=2), relations, means)
 
 
 def sides(boxes: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ def build_queries(photos: list[Regions], samples: Sequence[Sample], store: Phras
         for sample in samples
         for phrase in sample.phrases
     ]
-    return Queries(
+    queries = Queries(
         photos=photos,
         origins=[sample.origin for sample in samples],
         phrases=store.features(list(rows)),
@@ -99,7 +99,9 @@ def build_queries(photos: list[Regions], samples: Sequence[Sample], store: Phras
         targets=clipped([phrase.targets for phrase in phrases]),
         parts=clipped([phrase.boxes for phrase in phrases]),
         ignored=clipped(ignored),
+        listed=[s.exhaustive and not phrase.merged for s in samples for phrase in s.phrases],
     )
+    return store.completed(queries)
 
 
 def _padded(boxes: Sequence[Sequence[Box]]) -> Tensor:

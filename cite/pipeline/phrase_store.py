@@ -15,6 +15,7 @@ from torch import Tensor
 from cite import ranks
 from cite.datasets import Sample
 from cite.features import Corpus, FeatureSource, Phrases
+from cite.model import Queries
 from cite.pipeline.cache import Cache, entry_path, read_entry
 from cite.pipeline.index import Samples
 from cite.regions import two_bytes
@@ -41,6 +42,10 @@ class PhraseStore:
 
     def encode(self, canonical: Sequence[str]) -> Phrases:
         return self.source.encode_phrases(canonical).map(two_bytes)
+
+    def completed(self, queries: Queries) -> Queries:
+        """With whatever more it knows of their phrases."""
+        return queries
 
     def hold(self, canonical: Iterable[str], load: Callable[[list[str]], Phrases]) -> None:
         """In place of those held so far. `load` gives a chunk's features."""
@@ -86,9 +91,11 @@ class RecentPhrases(PhraseStore):
         return Phrases.concatenate(rows)
 
 
-def phrase_table(source: FeatureSource, state: str, samples: Samples, cache: Cache) -> PhraseStore:
-    """Holds a split's first distinct phrases, memory-mapped. The frequent ones all come early."""
-    texts = list(islice(distinct_phrases(samples, source), TABLE_PHRASES))
+def phrase_table(
+    source: FeatureSource, state: str, distinct: Iterable[str], cache: Cache
+) -> PhraseStore:
+    """Holds the first of these phrases, memory-mapped. The frequent ones all come early."""
+    texts = list(islice(distinct, TABLE_PHRASES))
     store = PhraseStore(source, complete=len(texts) < TABLE_PHRASES)
     group = cache.group("phrases", source.cache_key("phrases") | {"state": state})
 

@@ -15,7 +15,7 @@ from cite.pipeline.cache import Cache, Storage
 from cite.pipeline.extraction import extract, request_for
 from cite.pipeline.index import Index
 from cite.pipeline.photos import Photos, find_photos, identify_photos, listed_photos
-from cite.pipeline.phrase_store import PhraseStore, phrase_table
+from cite.pipeline.phrase_store import PhraseStore, distinct_phrases, phrase_table
 from cite.pipeline.region_store import RegionStore, open_store
 from cite.regions import Regions
 from cite.tiles import NO_DETAIL, Detail
@@ -61,6 +61,7 @@ def join_features(
     storage: Storage,
     truth_in_train: bool = False,
     detail: Detail = NO_DETAIL,
+    with_phrases: bool = True,
 ) -> dict[str, FeatureSplit]:
     """Encode whatever the cache lacks. `text_state` is a digest of the source's fitted state."""
     require_fit(dataset, source)
@@ -83,7 +84,9 @@ def join_features(
         split: FeatureSplit(
             photos,
             partial(_encoded, dataset, store, photos, with_truth[split]),
-            phrase_table(source, text_state, photos.samples, cache),
+            phrase_table(source, text_state, distinct_phrases(photos.samples, source), cache)
+            if with_phrases
+            else PhraseStore(source),
         )
         for split, photos in opened.items()
     }

@@ -61,7 +61,7 @@ def distinct_names(names: Iterable[str], canonical: Callable[[str], str]) -> lis
     if len(first) > MOST_CLASSES:
         raise CiteError(
             f"The labels name {len(first):,} classes, and the limit is {MOST_CLASSES:,}. "
-            "If they are free text, use model=ranker."
+            "If they are free text, use model=reader."
         )
     return list(first.values())
 

@@ -32,7 +32,7 @@ from cite.features.encoders import REGISTRIES as ENCODER_REGISTRIES
 from cite.grounding.run_folder import dotted
 from cite.model import ASSIGNMENTS, NETWORKS
 from cite.model.instances import InstanceHead
-from cite.model.ranker import Ranker
+from cite.model.reader import Reader
 from cite.registry import Registry, load_installed_plugins
 from cite.training.options import EvaluateOptions, TrainOptions
 
@@ -93,7 +93,7 @@ def completed(
         import_plugins(modules)
     store_defaults()
     keys = [override.key_or_group for override in parsed] + list(dotted(given))
-    heads_own = InstanceHead.model_fields.keys() - Ranker.model_fields.keys()
+    heads_own = InstanceHead.model_fields.keys() - Reader.model_fields.keys()
     if "model" not in keys and any(f"model.{setting}" in keys for setting in heads_own):
         overrides = [*overrides, "model=instances"]
     # A study, or a group of the user's own, may choose the data set.
@@ -187,7 +187,7 @@ def _drop_presets_for_others(
 
 
 def _split_choices(settings: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
-    """`model="ranker"` and `model={"name": "ranker"}` choose from a group; the rest are values."""
+    """`model="reader"` and `model={"name": "reader"}` choose from a group; the rest are values."""
     chosen = []
     for group in filter(settings.__contains__, CHOICES):
         if not isinstance(settings[group], dict):

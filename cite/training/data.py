@@ -18,6 +18,7 @@ from cite.errors import CiteError
 from cite.model import Pairs, Queries
 from cite.pipeline.batches import DETAILED_PHOTOS, MAX_PHOTOS, FeatureSplit, batch_count
 from cite.pipeline.index import Samples
+from cite.training.lessons import Lessons, lessons_for
 from cite.training.resident import ResidentFeatures, room_on
 from cite.training.sampling import sample_pairs
 from cite.training.settings import Experiment, Sampling
@@ -85,11 +86,14 @@ class EpochPlans(Sampler[Plan]):
 class Batches(Indexed[Pairs | Queries | None]):
     split: FeatureSplit
     sampling: Sampling | None = None  # without it, a batch is whole queries
+    lessons: Lessons | None = None
 
     def __getitem__(self, plan: Plan) -> Pairs | Queries | None:
         places, seed = plan
         if not places:
             return None
+        if self.lessons:
+            return self.lessons.queries(self.split, places, seed)
         queries = self.split.queries(places)
         if self.sampling is None:
             return queries
@@ -104,7 +108,8 @@ class GroundingData(LightningDataModule):
         self.resident = None
         if sampling and not optimisation.backbone_lr and experiment.storage != "none":
             self.resident = ResidentFeatures.if_they_fit(train, device, room_on(device))
-        self.train = Batches(self.resident.split if self.resident else train, sampling)
+        lessons = lessons_for(experiment, train.photos.samples)
+        self.train = Batches(self.resident.split if self.resident else train, sampling, lessons)
         self.val = Batches(val)
         # A GPU outruns one process's sampling. Workers must not need the GPU's encoders.
         stored = experiment.storage != "none" and train.phrases.complete
@@ -115,6 +120,8 @@ class GroundingData(LightningDataModule):
         most_photos = math.inf if sampling and not optimisation.backbone_lr else MAX_PHOTOS
         shares = epoch_shares(experiment.dataset, train.photos.samples)
         photos, phrases = sum(s.photos for s in shares), sum(s.phrases for s in shares)
+        if lessons:  # about so many are generated
+            phrases += lessons.settings.expressions * photos
         batches = batch_count(photos, phrases, optimisation.batch_size, most_photos)
         if head := experiment.head:
             repeats = min(max(1, EPOCH_PHOTOS / photos), MOST_REPEATS)

@@ -11,6 +11,7 @@ from cite.grounding.loading import open_model
 from cite.grounding.saved import Model
 from cite.model import ASSIGNMENTS, NETWORKS, Architecture
 from cite.model.instances import InstanceHead
+from cite.model.ranker import Ranker
 from cite.pipeline.cache import Cache
 from cite.pipeline.index import open_index
 from cite.pipeline.splits import require_fit
@@ -26,21 +27,22 @@ SAVED_GROUPS = ("features", "model", "assign", "system")  # besides the source's
 
 
 def suited_to_labels(config: Config, recorded: str | None) -> Config:
-    """The detector recipe trains the instance head on classes, and the ranker on free text.
+    """The detector recipe trains the instance head on classes, and the reader on free text.
 
     `recorded` is the network of a run that is being continued.
     """
-    values, own = config.values, InstanceHead.defaults()
+    values, kind = config.values, Ranker if recorded == "ranker" else InstanceHead
+    own = kind.defaults()
     settings = {key.partition(".")[2] for key in config.typed_in("model", "system")}
-    if values["model"]["name"] != "ranker" or not settings <= own.keys() - {"name"}:
+    if values["model"]["name"] != "reader" or not settings <= own.keys() - {"name"}:
         return config
     if recorded is None:
         options = _options(config)
         train = open_index(DATASETS.build(options.dataset), Cache(options.cache_dir)).splits
         recorded = "instances" if "train" in train and are_classes(train["train"]) else None
-    if recorded != "instances":
+    if recorded not in ("instances", "ranker"):
         return config
-    chosen = own | {key: values["model"][key] for key in settings} | {"name": "instances"}
+    chosen = own | {key: values["model"][key] for key in settings} | {"name": recorded}
     return config._replace(values=values | {"model": chosen})
 
 
@@ -80,7 +82,7 @@ def experiment_from(config: Config) -> Experiment:
         _refuse(config.typed_in("sampling"), f"model={architecture.name} samples no pairs")
     if architecture.trains_on == "instances" and "optim.batch_size" in config.typed:
         _refuse(
-            ["optim.batch_size"], "on classes, model.photos sets the batch, unless model=ranker"
+            ["optim.batch_size"], "on classes, model.photos sets the batch, unless model=reader"
         )
     if options.optim.backbone_lr:
         source.backbone()

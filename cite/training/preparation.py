@@ -1,5 +1,6 @@
 """Before training: a run's photos, their features, and the model that it starts with."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from importlib.metadata import version
@@ -9,16 +10,20 @@ import torch
 from lightning import seed_everything
 
 from cite.errors import CiteError
-from cite.features import Can
-from cite.grounding.saved import Model, ModelConfig
-from cite.model import ASSIGNMENTS, Architecture, TrainingPhrases
+from cite.features import Can, FeatureSource
+from cite.grounding.saved import LATIN, Model, ModelConfig
+from cite.model import ASSIGNMENTS, Architecture, Network, TrainingPhrases
 from cite.model.instances import InstanceHead
+from cite.model.reader import ReaderNetwork
 from cite.pipeline.batches import FeatureSplit
+from cite.pipeline.cache import Cache
 from cite.pipeline.classes import Classes, asking_classes, class_names
-from cite.pipeline.index import open_index
+from cite.pipeline.index import Samples, open_index
 from cite.pipeline.photos import Photos, leave_out_shared
-from cite.pipeline.phrase_store import fit_text, sample_corpus
+from cite.pipeline.phrase_store import PhraseStore, fit_text, phrase_table, sample_corpus
 from cite.pipeline.splits import join_features, open_photos, require_photos
+from cite.pipeline.word_store import WordStore, texts_to_encode
+from cite.reading import COLOURS
 from cite.storage import read_tensors, tensors_digest
 from cite.tiles import NO_DETAIL, Detail
 from cite.training.classes import (
@@ -29,9 +34,12 @@ from cite.training.classes import (
     second_encoder,
     start_network,
 )
+from cite.training.lessons import Lessons, lessons_for
 from cite.training.settings import Experiment
+from cite.wordings import scripts_of
 
 CLUSTERED_PHRASES = 10_000
+FAIR_SHARE = 0.02
 
 
 def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
@@ -58,9 +66,12 @@ def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
     if not continued:
         concepts = experiment.assignment.count(architecture.K, _categories(train))
     add_truth = bool(experiment.sampling and experiment.sampling.add_truth)
+    lessons, stored = lessons_for(experiment, train.samples), (cache, experiment.storage)
     splits = join_features(
-        dataset, opened, source, text_state, cache, experiment.storage, add_truth, detail
+        dataset, opened, source, text_state, *stored, add_truth, detail, with_phrases=not lessons
     )
+    if lessons:
+        _hold_words(splits, lessons, text_state, cache)
     sizes = splits["train"].feature_sizes()
     if head:
         splits |= {name: asking_classes(splits[name], names) for name in ("train", "val")}
@@ -80,13 +91,19 @@ def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
             text_state=text_state,
         )
         network = config.build_network()
-        network.assigner.fit(_training_phrases(splits["train"]))
+        network.assigner.fit(_training_phrases(splits["train"], network))
+        if isinstance(network, ReaderNetwork):
+            network.colour_keys.copy_(PhraseStore(source).encode(COLOURS).keys)
         if head:
             start_network(network, splits["train"], resnet)
     base = parent if parent and parent.is_trained else None
     if continued and continued.config.classes == classes:
         base = continued.base
     config.classes, config.detail, config.detection = classes, detail, None
+    config.expressions = bool(
+        classes and lessons and lessons.classes and lessons.settings.expressions
+    )
+    config.scripts = _scripts(train.samples, source, parent) if not classes else None
     config.storage, config.precision = experiment.storage, experiment.precision
     model = Model(config, network, source, text_file, experiment.device, base if classes else None)
     config.training = {
@@ -97,6 +114,30 @@ def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
         "departures": departures_of(model),
     }
     return model, splits
+
+
+def _hold_words(
+    splits: dict[str, FeatureSplit], lessons: Lessons, text_state: str, cache: Cache
+) -> None:
+    """Val gets generated expressions only where it has none of its own to choose an epoch by."""
+    train, val = splits["train"], splits["val"]
+    if all(sample.exhaustive for sample in val.photos.samples):
+        val.photos.samples = val.photos.samples.restating(lessons.with_expressions)
+    source, asked = train.phrases.source, lessons.texts(train.photos.samples)
+    own = (phrase.text for sample in val.photos.samples for phrase in sample.phrases)
+    for split, phrases in ((train, asked), (val, own)):
+        texts = texts_to_encode(map(source.canonical, dict.fromkeys(phrases)))
+        split.phrases = WordStore(phrase_table(source, text_state, texts, cache))
+
+
+def _scripts(train: Samples, source: FeatureSource, parent: Model | None) -> list[str] | None:
+    """A detector reads English, and a head on it whatever fills a fair share of its phrases."""
+    if Can.SCORE_REGIONS not in source.can or (parent and parent.general.config.scripts is None):
+        return None
+    phrases = sample_corpus(train, source).phrases
+    counts = Counter(script for phrase in phrases for script in scripts_of(phrase))
+    learned = {script for script, count in counts.items() if count >= FAIR_SHARE * len(phrases)}
+    return sorted(learned | {*LATIN, *((parent and parent.general.config.scripts) or ())})
 
 
 def _head_for(
@@ -139,7 +180,7 @@ def _categories(photos: Photos) -> Iterator[Sequence[str]]:
     return (phrase.categories for sample in photos.samples for phrase in sample.phrases)
 
 
-def _training_phrases(split: FeatureSplit) -> TrainingPhrases:
+def _training_phrases(split: FeatureSplit, network: Network) -> TrainingPhrases:
     source = split.phrases.source
 
     def categorised() -> Iterator[tuple[str, Sequence[str]]]:
@@ -148,7 +189,7 @@ def _training_phrases(split: FeatureSplit) -> TrainingPhrases:
                 yield source.canonical(phrase.text), phrase.categories
 
     def features() -> torch.Tensor:
-        texts = sample_corpus(split.photos.samples, source).phrases
-        return split.phrases.features(texts[:CLUSTERED_PHRASES]).vectors()
+        texts = sample_corpus(split.photos.samples, source).phrases[:CLUSTERED_PHRASES]
+        return network.assigned_by(split.phrases.features(texts), texts)
 
     return TrainingPhrases(categorised, features)

@@ -12,13 +12,14 @@ from cite.grounding.detection import calibrate_detection
 from cite.grounding.evaluation import Evaluation
 from cite.grounding.run_folder import CHECKPOINT, MODEL, TUNED_BACKBONE
 from cite.grounding.saved import Model, load_model
-from cite.model import Calibration
+from cite.model import BoxCalibration, Calibration
 from cite.pipeline.batches import FeatureSplit
-from cite.pipeline.classes import asking_classes
+from cite.pipeline.classes import Classes, asking_classes
 from cite.pipeline.splits import join_features
 from cite.training.data import epoch_shares
 from cite.training.end_to_end import EndToEnd, with_pixels
 from cite.training.fit import build_trainer, fit
+from cite.training.lessons import lessons_for
 from cite.training.preparation import departures_of, prepare
 from cite.training.schedule import Schedule
 from cite.training.settings import Experiment
@@ -95,7 +96,8 @@ def _fit_and_save(
     else:
         fit(trainer, schedule, experiment, model.network, criterion, train, val, is_trained)
 
-    _calibrate(model, val, detects=experiment.head is not None)
+    lessons = lessons_for(experiment, train.photos.samples)
+    _calibrate(model, val, lessons.classes if lessons else {}, detects=experiment.head is not None)
     best = schedule.best_accuracy if schedule.best_weights else None
     phrases = round(sum(share.phrases for share in epoch_shares(dataset, train.photos.samples)))
     figures = (schedule.epochs, schedule.best_epoch, best, len(train), phrases)
@@ -105,13 +107,15 @@ def _fit_and_save(
     ranks.on_main(lambda: model.save(folder / MODEL))
 
 
-def _calibrate(model: Model, val: FeatureSplit, detects: bool) -> None:
-    """Where val has no absent phrase, a phrase is present if one of its boxes is confident."""
+def _calibrate(model: Model, val: FeatureSplit, listed: Classes, detects: bool) -> None:
+    """`listed` are the classes from which a network for free text has learned to detect.
+
+    Where val has no absent phrase, a phrase is present if one of its boxes is confident.
+    """
     config = model.config
-    if config.classes:
-        origins = val.photos.samples.origins
-        asked = val if detects else asking_classes(val, dict.fromkeys(origins, config.classes))
-        config.detection, config.calibration = None, Calibration()
+    names = dict.fromkeys(val.photos.samples.origins, config.classes) if config.classes else listed
+    if names and len(asked := val if detects else asking_classes(val, names)):
+        config.detection, config.calibration = BoxCalibration(), Calibration()
         config.detection = calibrate_detection(model, asked)
     presence = None if detects else calibrate(model, val)
     of_boxes = config.detection.model_dump(exclude={"gap", "first"}) if config.detection else {}

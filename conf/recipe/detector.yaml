@@ -2,7 +2,7 @@
 # A conditional head over a frozen open-vocabulary detector.
 defaults:
   - override /features: detector
-  - override /model: ranker
+  - override /model: reader
 
 optim:
   schedule: cosine
