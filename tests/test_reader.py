@@ -155,7 +155,10 @@ def test_onnx_reads_as_the_package(taught, photo, tmp_path, monkeypatch):
     assert_same(OnnxGrounder(tmp_path / "classes"))
 
     def copy(graph, inputs, outputs, path, **_):  # they are the same graphs, and slow to trace
-        shutil.copy(tmp_path / "classes" / path.name.replace("words", "classes_0"), path)
+        traced = tmp_path / "classes" / path.name.replace("words", "classes_0")
+        shutil.copy(traced, path)
+        for weights in traced.parent.glob(f"{traced.name}.data"):
+            shutil.copy(weights, path.parent)
 
     monkeypatch.setattr("cite.export.onnx_graphs._write", copy)
     model.config.classes, model.config.scripts = [], ["LATIN"]

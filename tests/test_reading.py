@@ -139,12 +139,12 @@ def test_generated_expressions_are_true(cats, sofa, seed):
 
 def test_a_row_of_things_gets_each_kind_of_expression():
     row = placed([(x, 40, x + 10, 50) for x in (5, 30, 55, 80)], (100, 100))
-    objects = {"pawn": row, "king": placed([(17, 38, 28, 52)], (100, 100))}
+    objects = {"pawn": row, "king": placed([(42, 38, 53, 52)], (100, 100))}
     made = [e for seed in range(300) for e in generate(objects, 6, Random(seed))]
     for words, wanted in {
         "leftmost pawn": row[:1],
         "second pawn from the right": row[2:3],
-        "pawn right of the king": row[1:2],
+        "pawn right of the king": row[2:3],
         "two pawns on the left": row[:2],
     }.items():
         assert {tuple(e.boxes) for e in made if e.text.endswith(words)} == {tuple(wanted)}, words
