@@ -12,23 +12,28 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from random import Random
 from statistics import fmean, median
 
+import numpy as np
 from common import finish, print_hardware, report, seconds
 
 import cite
 from cite.boxes import area
-from cite.datasets import DATASETS, recognise
+from cite.datasets import DATASETS, Phrase, recognise
 from cite.grounding.average_precision import InstanceTally, judge_instances
 from cite.grounding.metrics import top_hits
 from cite.grounding.routing import Grounded, detect_queries
+from cite.layouts import placed
 from cite.pipeline.batches import build_queries
 from cite.pipeline.cache import Cache
 from cite.pipeline.classes import asking_classes, class_names
 from cite.pipeline.index import open_index
 from cite.pipeline.splits import join_features, open_photos
+from cite.training.expressions import generate
 
 OWL = "google/owlvit-base-patch32"
+EXPRESSIONS = 6  # a photo, at most
 
 
 def singular(name):
@@ -84,6 +89,26 @@ def ap_as_worded(grounder, split, reword):
     return 100 * tally.average_precision()["ap"]
 
 
+def on_expressions(grounder, split):
+    """Accuracy on positions, sizes and relations that are generated from the test labels."""
+    hits = []
+    for place, sample in enumerate(split.photos.samples):
+        photo = split.regions(place)
+        objects = {phrase.text: placed(phrase.boxes, photo.size) for phrase in sample.phrases}
+        phrases = [
+            Phrase(text, [tuple(np.multiply(boxes[0], photo.size * 2))])
+            for text, boxes in generate(objects, EXPRESSIONS, Random(sample.id))
+            if not boxes[1:]
+        ]
+        if phrases:
+            asked = [sample._replace(phrases=phrases)]
+            queries = build_queries([photo], asked, grounder.prompter.phrases)
+            hits += top_hits(
+                Grounded.of(grounder.model, queries).answers(), queries.targets
+            ).tolist()
+    return 100 * fmean(hits), len(hits)
+
+
 def on_coco_names(model, split):
     """Accuracy on the classes that a photo has, and the share of the others called present."""
     hits, accepted = [], []
@@ -124,6 +149,13 @@ def main(out, coco, *roots):
                 for label, reword in WORDINGS.items():
                     lost = 100 * figures["all"][-1]["ap"] - ap_as_worded(grounder, split, reword)
                     report(f"  AP lost with {label}", lost, "points", at_most=3)
+                for label, own in {
+                    "trained": grounder,
+                    "bundled": cite.load(),
+                    "bare": bare,
+                }.items():
+                    accuracy, count = on_expressions(own, split)
+                    report(f"  {count} generated expressions, {label}", accuracy, "%")
         after = on_coco_names(grounder.model, on_coco)
         report("  COCO names: accuracy moved by", abs(after[0] - before[0]), "points", at_most=1)
         report(

@@ -6,7 +6,6 @@ Each photo is asked for its own classes and as many absent ones, as a user asks 
 there. The constants in cite/grounding/saved.py come from here.
 """
 
-import random
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -27,27 +26,13 @@ from cite.images import read_photo
 from cite.model import BoxCalibration
 from cite.phrases import Phrases
 from cite.pipeline.cache import Cache
-from cite.pipeline.classes import asking_classes, class_names
+from cite.pipeline.classes import asking_classes, at_even_odds, class_names
 from cite.pipeline.index import open_index
 from cite.pipeline.phrase_store import PhraseStore
 from cite.pipeline.splits import join_features, open_photos
 
 EXAMPLE_CLASSES, SMALLEST_EXAMPLE = 24, 50
 LEAST_LOGIT = -3.9
-
-
-def at_even_odds(split):
-    completed = split.photos.samples.restated
-
-    def restate(sample):
-        phrases = completed(sample).phrases
-        own, absent = ([p for p in phrases if bool(p.boxes) == has] for has in (True, False))
-        return sample._replace(
-            phrases=own + random.Random(sample.id).sample(absent, max(1, len(own)))
-        )
-
-    photos = replace(split.photos, samples=split.photos.samples.restating(restate))
-    return replace(split, photos=photos)
 
 
 def judged(model, split, label):

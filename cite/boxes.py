@@ -69,6 +69,11 @@ def iou(first: Tensor, second: Tensor) -> Tensor:
     return shared / union.clamp_min(1e-12)
 
 
+def lies_in(boxes: Tensor, regions: Tensor) -> Tensor:
+    """(..., N, 4), (..., M, 4) -> (..., N, M): whether half of it does, as COCO has it."""
+    return intersection(boxes, regions) >= HIT_IOU * area(boxes)[..., None].clamp_min(1e-12)
+
+
 def best_iou(boxes: Tensor, targets: Tensor) -> Tensor:
     """Each box's overlap with the nearest right answer: (Q, C, 4), (Q, T, 4) -> (Q, C)."""
     return iou(boxes, targets).amax(2)

@@ -129,7 +129,11 @@ def spellings(prompt: tuple[str, bool]) -> tuple[str, str]:
     the name has none.
     """
     text, is_name = prompt
-    return text, f"{'an' if text.startswith(tuple('aeiou')) else 'a'} {text}" if is_name else text
+    return text, with_article(text) if is_name else text
+
+
+def with_article(name: str) -> str:
+    return f"{'an' if name.startswith(tuple('aeiou')) else 'a'} {name}"
 
 
 @lru_cache(maxsize=1 << 16)

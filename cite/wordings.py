@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from cite.reading import with_article
+
 LETTER_RUN = re.compile(r"[^\W_]+[+#]*")
 LEAD_IN = re.compile(
     r"((an? )?(photo|picture|image) of )?((all|any|each|every|some) (of )?)?((an?|the) )?"
@@ -123,7 +125,7 @@ def as_caption(phrase: str) -> str:
     name = LEAD_IN.sub("", _plain(phrase), count=1)
     if len(name.split()) > LONGEST_NAME:
         return _plain(phrase)
-    return f"a photo of {'an' if name.startswith(tuple('aeiou')) else 'a'} {name}"
+    return f"a photo of {with_article(name)}"
 
 
 def _plain(text: str) -> str:

@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-from cite.cli.pictures import hit_marks
 from PIL import Image, ImageDraw
 
 import cite
-from cite.drawing import draw_boxes
 
 PHRASES = ["a house", "the tall tree", "a red car", "a small cloud"]
 
@@ -43,6 +41,5 @@ def scene():
 
 
 if __name__ == "__main__":
-    photo = scene()
-    boxed = draw_boxes(photo, hit_marks(cite.load().ground(photo, PHRASES)))
+    boxed = cite.load().ground(scene(), PHRASES).draw()
     boxed.save(Path(__file__).with_suffix(".png"), optimize=True)

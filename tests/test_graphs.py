@@ -45,6 +45,15 @@ def test_a_float32_graph_matches_the_plain_layers(detector):
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
 
 
+def test_texts_that_share_their_start_read_as_they_do_alone(detector):
+    source = detector("float32")
+    texts = ["a red hat", "hat", "a red", "a hat red", "hat", "red hat " * 20]
+    plain, tokenizer = source.portable()
+    alone = [plain.embed_tokens(torch.tensor([tokenizer.encode(text).ids])) for text in texts]
+    wanted = torch.cat([phrase.vectors() for phrase in alone])
+    torch.testing.assert_close(source.encode_phrases(texts).vectors(), wanted, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("precision", FAST)
 def test_a_phrase_owes_nothing_to_its_batch(detector, precision):
     phrases = ["hat", "a much longer one", "red"]

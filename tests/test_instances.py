@@ -153,6 +153,21 @@ def test_wordings_carry_over_and_phrases_do_not_disturb_each_other(taught, photo
     assert len(grounder.detect(photo, "red-disc", threshold=0)) > len(alone)
 
 
+def test_positions_and_relations_single_out_a_trained_class(taught, photo, discs):
+    grounder = cite.load(taught[1])
+    by_left = sorted(hit.box for hit in grounder.detect(photo, "red-disc"))
+    asked = ["the topmost red disc", "leftmost red disc", "red disc on the right", "a raccoon"]
+    top, left, right, _ = grounder.ground(photo, asked)
+    assert (left.box, right.box) == (by_left[0], by_left[-1])
+    assert top.box == min(by_left, key=lambda box: box[1] + box[3])
+    assert grounder.detect(photo, asked[:3]).boxes.tolist() == [
+        list(hit.box) for hit in (top, left, right)
+    ]
+    assert not grounder.ground(photo, "the fifth red disc from the left")[0].present
+    background = discs / "test/images/test1.png"
+    assert not grounder.detect(background, ["left bb7", "red disc without a bb7"])
+
+
 def assert_same_answers(before, after, photo, phrases):
     """Asked beside a trained class, which must not disturb them."""
     for ask in (cite.Grounder.ground, lambda *given: cite.Grounder.detect(*given, threshold=0.01)):
@@ -225,7 +240,8 @@ def test_onnx_detects_and_grounds_as_the_package(stacked, taught, photo, tmp_pat
     model.base = cite.load(stacked[0], "cpu").model
     export_onnx(model, tmp_path / "out")
     portable, grounder = OnnxGrounder(tmp_path / "out"), cite.Grounder(model)
-    phrases = ["red discs", "BB7", "bushing", *PHRASES]
+    phrases = ["red discs", "BB7", "bushing", *PHRASES, "the two red discs on the left"]
+    phrases += ["red disc that is not next to a bb7", "the fifth bb7"]
     found = portable.detect(Image.open(photo), phrases, 0.02) + portable.ground(
         Image.open(photo), phrases
     )

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from reference import boxes
 
 from cite.datasets import Phrase
+from cite.layouts import placed
 from cite.reading import NAME, ROLE, WORD, mirrored, names_in, plain_name, read
 from cite.storage import digest
 from cite.training.descriptions import by_colour, longer_phrases
 from cite.training.expressions import generate
-from cite.training.layouts import placed
 from cite.wordings import Wordings, families, separate_phrases, unreadable
 from cite.words import normalise
 

@@ -9,6 +9,7 @@ import torch
 
 import cite
 from cite.cli.main import main
+from cite.grounding.loading import BUNDLED, EARLIER, TODAYS
 from cite.grounding.run_folder import AlreadyFinished
 from cite.storage import read_tensors
 
@@ -51,6 +52,24 @@ def test_a_killed_run_ends_where_it_would_have(name, monkeypatch):
     )
     for key in (key for key in then if then[key].is_floating_point()):
         torch.testing.assert_close(now[key], then[key], atol=5e-3, rtol=1e-2, msg=key)
+
+
+def test_a_run_from_the_earlier_bundled_model_goes_on_from_that_one(monkeypatch):
+    def stop(module):
+        if module.current_epoch == 1:
+            raise KeyboardInterrupt
+
+    data = [setting for setting in settings("detector") if setting.startswith(("data", "cache"))]
+    command = [*data, "recipe=detector", "init_from=bundled", "trainer.max_epochs=2", "run_dir=run"]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setitem(BUNDLED, TODAYS, Path("finished/detector"))
+        patch.setattr("cite.training.module.GroundingModule.on_train_epoch_start", stop)
+        cite.train(None, *command)
+    recorded = Path("run/config.yaml")
+    recorded.write_text(recorded.read_text().replace(TODAYS, "bundled"))  # as 0.5 wrote it
+    monkeypatch.setitem(BUNDLED, TODAYS, Path("finished/paper"))
+    monkeypatch.setitem(BUNDLED, EARLIER, Path("finished/detector"))
+    assert cite.train(None, *command).metrics["resumed_from_epoch"] == 1
 
 
 def test_a_checkpoint_still_notices_changed_data():

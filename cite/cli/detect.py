@@ -29,7 +29,7 @@ def run(options: Namespace) -> None:
     prompts = grounder.prompts_to_detect(given or None)
     _say_how_read(grounder, prompts)
 
-    outcomes = grounder.stream_detections(job.photos, prompts, options.threshold, job.tiles)
+    outcomes = grounder.stream_detections(job.photos, given or None, options.threshold, job.tiles)
     printer = _as_json if options.json else _as_counts if job.is_folder else _as_boxes
     results = printer(job.readable(outcomes))
     if options.labels:
@@ -61,6 +61,8 @@ def _say_how_read(grounder: Grounder, prompts: list[Prompt]) -> None:
     ):
         if not match:
             log.info(f"{str(prompt)!r} is none of the trained classes, and is detected zero-shot.")
+        elif match.described:
+            log.info(f"{prompt!r} is looked for among the trained classes' objects.")
         elif (name := model.config.classes[match.place]) != prompt:
             log.info(f"{prompt!r} is read as the trained class {name!r}.")
 

@@ -1,5 +1,6 @@
 """A detector-recipe model as ONNX graphs, with a script that runs them."""
 
+import inspect
 import logging
 import re
 import warnings
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cite import reading, wordings
+from cite import layouts, reading, selecting, wordings
 from cite.errors import CiteError, import_extra, reason
 from cite.export.folder import new_folder
 from cite.features.dino import pooled
@@ -30,6 +31,7 @@ from cite.storage import write_json
 from cite.words import INVISIBLE
 
 RUNNER = Path(__file__).with_name("onnx_runner.py")
+OWN_IMPORT = re.compile(r"^from cite\S* import (?:\([^)]*\)|.*)\n", re.MULTILINE)
 ANSWER = ["box", "score", "presence", "logits"]
 
 
@@ -51,7 +53,7 @@ class Answering(nn.Module):
 
     def __init__(self, model: Model, detector: Model) -> None:
         super().__init__()
-        self.network = model.network
+        self.network: Any = model.network
         self.detector = detector.network
         self.votes = model.network.votes()
         self.calibration = model.config.calibration
@@ -91,19 +93,15 @@ class NameGraph(Answering):
         return self.answer(self.phrases[place], boxes, features)
 
 
-class WordsGraph(nn.Module):
+class WordsGraph(Answering):
     """For a reader, as `PhraseGraph`. It takes the tokens of both spellings of each shown word.
 
     The last output is the regions' corrected boxes, which the logits are of.
     """
 
     def __init__(self, owl: Owl, model: Model) -> None:
-        super().__init__()
+        super().__init__(model, model)
         self.owl, self.layers = owl, owl.stages.text
-        self.network: Any = model.network
-        self.votes, self.calibration = model.network.votes(), model.config.calibration
-        photo = Regions(torch.empty(0), torch.empty(0), (1, 1))
-        self.query = build_queries([photo], [asking(["a"])], PhraseStore(model.source))
 
     def forward(
         self,
@@ -201,12 +199,14 @@ def export_onnx(model: Model, folder: Path) -> None:
             ],
         }
         write_json(partial / "onnx.json", description)
-        script = RUNNER.read_text("utf-8")
-        for helper in (reading, wordings):
-            imports = re.search(rf"^from {helper.__name__} import .*\n", script, re.MULTILINE)
-            assert imports and helper.__file__
-            script = script.replace(imports[0], Path(helper.__file__).read_text("utf-8"))
-        (partial / "ground.py").write_text(script, "utf-8")
+        (partial / "ground.py").write_text(_runner_script(), "utf-8")
+
+
+def _runner_script() -> str:
+    """With our modules' text in place of their imports."""
+    start, *_, end = OWN_IMPORT.split(RUNNER.read_text("utf-8"))
+    helpers = map(inspect.getsource, (layouts, reading, wordings, selecting))
+    return start + "\n\n".join(OWN_IMPORT.sub("", helper) for helper in helpers) + end
 
 
 def _write_words(owl: Owl, model: Model, regions: dict[str, Tensor], path: Path) -> None:

@@ -18,7 +18,9 @@ import numpy as np
 from PIL import Image, ImageOps
 from tokenizers import Tokenizer
 
+from cite.layouts import Placed
 from cite.reading import GAPS, names_in, noun_of, plain_name, read, spellings
+from cite.selecting import LEFT_OUT, Selection, Selector
 from cite.wordings import Wordings, as_caption, is_plural, separate_phrases, unreadable
 
 
@@ -52,6 +54,7 @@ class OnnxGrounder:
             (
                 own,
                 Wordings(own["classes"], own["expressions"]),
+                Selector(own["classes"]) if own["pixels"] else None,
                 InferenceSession(folder / f"classes_{number}.onnx"),
             )
             for number, own in enumerate(settings["taught"])
@@ -64,7 +67,7 @@ class OnnxGrounder:
         photo, phrases, hits = _upright(photo), _separated(phrases), []
         for phrase, answer in zip(phrases, self._answers(photo, phrases), strict=True):
             box = answer.box
-            if answer.plural and len(boxes := self._objects(answer, None)[0]):
+            if answer.plural and len(boxes := answer.candidates[self._objects(answer)]):
                 box = np.concatenate([boxes[:, :2].min(0), boxes[:, 2:].max(0)])
             found = {"phrase": phrase, "box": (box * (photo.size * 2)).tolist()}
             present = answer.presence >= answer.settings["threshold"]
@@ -81,23 +84,48 @@ class OnnxGrounder:
         if not phrases:
             raise ValueError("This model has no classes of its own. Say what to find.")
         return [
-            {"phrase": phrase, "box": (box * (photo.size * 2)).tolist(), "score": score.item()}
+            {
+                "phrase": phrase,
+                "box": (answer.candidates[row] * (photo.size * 2)).tolist(),
+                "score": _probabilities(answer.logits, answer.settings)[row].item(),
+            }
             for phrase, answer in zip(phrases, self._answers(photo, phrases, True), strict=True)
-            for box, score in zip(*self._objects(answer, threshold), strict=True)
+            for row in self._objects(answer, threshold)
         ]
 
-    def _objects(self, answer: Answer, threshold: float | None) -> tuple[np.ndarray, np.ndarray]:
+    def _objects(self, answer: Answer, threshold: float | None = None) -> np.ndarray:
+        """Into the candidates."""
         inputs = {"boxes": answer.candidates, "logits": answer.logits}
         kept, is_group = self.nms_graph.run(None, inputs)
         kept = kept[~is_group] if answer.has_groups else kept
-        scores, fitted = (
-            _probabilities(answer.logits, answer.settings),
-            answer.settings["detection"],
-        )
+        scores = _probabilities(answer.logits, answer.settings)
+        fitted = answer.settings["detection"]
         if threshold is None:
             threshold = fitted["threshold"] if scores.max() >= fitted["first"] else np.inf
-        kept = kept[scores[kept] >= threshold]
-        return answer.candidates[kept], scores[kept]
+        return kept[scores[kept] >= threshold]
+
+    def _selected(
+        self, selection: Selection, found: list, settings: dict[str, Any], detecting: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """From an instance head's outputs, the chosen boxes and their logits."""
+        boxes, by_class = found
+        logits, of_landmarks = (
+            by_class[:, list(classes)].max(1, initial=-np.inf)
+            for classes in (selection.subjects, selection.landmarks)
+        )
+        if selection.takes_all:
+            return boxes, logits
+        objects: list[int]
+        landmarks: list[int]
+        objects, landmarks = (
+            self._objects(_of_class(boxes, own, settings)).tolist() if np.isfinite(own[0]) else []
+            for own in (logits, of_landmarks)
+        )
+        placed = ([Placed(*boxes[row].tolist()) for row in rows] for rows in (objects, landmarks))
+        rows = [objects[row] for row in selection.choose(next(placed), next(placed), detecting)]
+        if not rows:
+            return boxes[[logits.argmax()]], logits.max(keepdims=True) + LEFT_OUT
+        return boxes[rows], logits[rows]
 
     def _regions(self, photo: Image.Image) -> dict[str, np.ndarray]:
         side, size = self.settings["side"], np.array(photo.size * 2, np.float32)
@@ -140,7 +168,7 @@ class OnnxGrounder:
         for phrase in phrases:
             folded = unicodedata.normalize("NFKC", phrase).translate(self.replaced).casefold()
             text = " ".join(folded.split())
-            yield self._taught(text, photo, regions, found) or self._general(
+            yield self._taught(text, photo, regions, found, detecting) or self._general(
                 text, regions, detecting
             )
 
@@ -153,22 +181,26 @@ class OnnxGrounder:
         return _answer(outputs[:-1], regions, self.settings)
 
     def _taught(
-        self, text: str, photo: Image.Image, regions: dict[str, np.ndarray], found: dict[Any, list]
+        self,
+        text: str,
+        photo: Image.Image,
+        regions: dict[str, np.ndarray],
+        found: dict[Any, list],
+        detecting: bool,
     ) -> Answer | None:
         """`found` keeps each instance head's boxes for the photo's other phrases."""
         embedding = self._read(text, regions)[-1] if self.taught else None
-        for own, wordings, graph in self.taught:
+        for own, wordings, selector, graph in self.taught:
             cosines = (own["embeddings"] @ embedding).tolist()
-            if not (match := wordings.match(text, names_in(text)[0], cosines)):
+            match = wordings.match(text, names_in(text)[0], cosines)
+            if not (match := match or (selector.match(text) if selector else None)):
                 continue
-            if own["pixels"]:
+            if selector:
                 if graph not in found:
                     found[graph] = graph.run(None, _copies(photo, own) | regions)
-                boxes, logits = found[graph][0], found[graph][1][:, match.place]
-                best = _probabilities(logits, own).max().item()
-                return Answer(
-                    boxes[logits.argmax()], best, best, boxes, logits, own, match.plural, False
-                )
+                selection = (match.described and selector.parse(text)) or Selection([match.place])
+                chosen = self._selected(selection, found[graph], own, detecting or match.plural)
+                return _of_class(*chosen, own)._replace(plural=match.plural)
             if own["reads_words"]:
                 asked = text if match.described else own["texts"][match.place]
                 return self._read_words(graph, asked, regions, own)
@@ -184,6 +216,11 @@ def _separated(phrases: Sequence[str]) -> list[str]:
 def _answer(outputs: list, regions: dict[str, np.ndarray], settings: dict[str, Any]) -> Answer:
     box, score, presence, logits, candidates, *_ = *outputs, regions["boxes"]
     return Answer(box, score.item(), presence.item(), candidates, logits, settings)
+
+
+def _of_class(boxes: np.ndarray, logits: np.ndarray, settings: dict[str, Any]) -> Answer:
+    best = _probabilities(logits, settings).max().item()
+    return Answer(boxes[logits.argmax()], best, best, boxes, logits, settings, has_groups=False)
 
 
 def _probabilities(logits: np.ndarray, settings: dict[str, Any]) -> np.ndarray:

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from cite.abilities import Can
 from cite.boxes import clip, extent
@@ -27,7 +26,7 @@ from cite.runtime import EncoderPrecision, Together, choose_encoder_precision
 
 FAMILIES = ("owlvit", "owlv2")
 PADDING_GREY = (128, 128, 128)
-PHRASES_AT_ONCE = 128
+PHRASES_AT_ONCE = 64
 LONGEST_PHRASE = 10_000  # characters
 
 
@@ -140,11 +139,9 @@ class Detector(FeatureSource):
     def encode_phrases(self, phrases: Sequence[str]) -> Phrases:
         """A phrase longer than the text tower takes (14 tokens) is read from its start."""
         tokens = [self.tokenizer.encode(phrase).ids for phrase in phrases]
-        # Batches of like lengths need little padding, which would be most of the work.
-        order = torch.tensor([len(ids) for ids in tokens]).argsort(stable=True)
-        batches = (
-            pad_sequence([torch.tensor(tokens[row]) for row in rows], batch_first=True)
-            for rows in batched(order.tolist(), PHRASES_AT_ONCE, strict=False)
-        )
-        embedded = [self.network.embed_tokens(ids.to(self._device)) for ids in batches]
-        return Phrases.concatenate(embedded)[order.argsort()]
+        order = sorted(range(len(tokens)), key=tokens.__getitem__)  # those that start alike meet
+        embedded = [
+            self.network.embed_texts([tokens[row] for row in rows])
+            for rows in batched(order, PHRASES_AT_ONCE, strict=False)
+        ]
+        return Phrases.concatenate(embedded)[torch.tensor(order).argsort()]

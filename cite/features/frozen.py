@@ -13,7 +13,7 @@ from cite.errors import CiteError
 from cite.runtime import EncoderPrecision, Runtime, has_bfloat16
 from cite.storage import digest, file_digest, replacing
 
-type Frozen = Callable[[Tensor], Any]  # one or several float32 tensors out
+type Frozen = Callable[..., Any]  # a tensor and perhaps its mask in; float32 tensors out
 
 
 def freeze(
@@ -40,9 +40,9 @@ class InTorch:
             if self.reduced and isinstance(layer, nn.Linear | nn.Conv2d):
                 layer.bfloat16()  # once, and not by autocast in every call
 
-    def __call__(self, inputs: Tensor) -> Any:
-        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.reduced):
-            outputs = self.module(inputs)
+    def __call__(self, *inputs: Tensor) -> Any:
+        with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=self.reduced):
+            outputs = self.module(*inputs)
         return outputs.float() if self.reduced else outputs
 
 
@@ -50,10 +50,10 @@ class InOpenVino:
     def __init__(self, graph: Any) -> None:
         self.graph = graph
 
-    def __call__(self, inputs: Tensor) -> Any:
+    def __call__(self, *inputs: Tensor) -> Any:
         # A request of its own, so that threads can share the graph.
         request = self.graph.create_infer_request()
-        results = request.infer([inputs.contiguous().numpy()], share_inputs=True)
+        results = request.infer([part.contiguous().numpy() for part in inputs], share_inputs=True)
         outputs = tuple(map(torch.from_numpy, results.to_tuple()))
         return outputs if len(outputs) > 1 else outputs[0]
 

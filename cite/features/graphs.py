@@ -35,18 +35,22 @@ def build_graph(module: nn.Module, shape: Sequence[int], int8: bool) -> Any:
     """`shape` is the input's, with -1 where it varies. In 8 bits, its first number is 1."""
     takes_bytes = any(isinstance(layer, Patches) for layer in module.modules())
     inputs = op.parameter(list(shape), np.uint8 if takes_bytes else np.float32)
-    outputs = Lowering(int8).lower(module, inputs)
-    return openvino.Model(outputs if isinstance(outputs, list) else [outputs], [inputs])
+    is_masked = any(isinstance(layer, Attention) and layer.masked for layer in module.modules())
+    masks = [op.parameter([1, 1, -1, -1], np.float32)] if is_masked else []
+    outputs = Lowering(int8, *masks).lower(module, inputs)
+    return openvino.Model(outputs if isinstance(outputs, list) else [outputs], [inputs, *masks])
 
 
 @dataclass
 class Lowering:
     int8: bool
+    mask: Node = None
 
     def lower(self, module: nn.Module, inputs: Node) -> Node:
         match module:
             case nn.Sequential():
-                inner, outputs = Lowering(self.int8 and not isinstance(module, Unquantised)), inputs
+                inner = Lowering(self.int8 and not isinstance(module, Unquantised), self.mask)
+                outputs = inputs
                 for layer in module:
                     outputs = inner.lower(layer, outputs)
                 return op.add(inputs, outputs) if isinstance(module, Residual) else outputs
@@ -97,7 +101,7 @@ class Lowering:
             op.transpose(op.reshape(part, by_head, True), order)
             for part in op.split(projected, 2, len(projections)).outputs()
         )
-        seen = op.scaled_dot_product_attention(query, key, value, causal=module.causal)
+        seen = op.scaled_dot_product_attention(query, key, value, self.mask)
         return op.reshape(op.transpose(seen, order), _whole([0, 0, size]), True)
 
     def linear(self, layer: nn.Linear, inputs: Node) -> Node:

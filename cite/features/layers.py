@@ -23,9 +23,18 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-class Residual(nn.Sequential):
-    def forward(self, inputs: Tensor) -> Tensor:
-        return inputs + super().forward(inputs)
+class Chain(nn.Sequential):
+    """Hands the mask, which is added to attention's logits, to the layers that take one."""
+
+    def forward(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        for layer in self:
+            inputs = layer(inputs, mask) if isinstance(layer, Chain | Attention) else layer(inputs)
+        return inputs
+
+
+class Residual(Chain):
+    def forward(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        return inputs + super().forward(inputs, mask)
 
 
 class Unquantised(nn.Sequential):
@@ -69,17 +78,17 @@ class TimesFirst(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, projections: list[nn.Linear], heads: int, causal: bool) -> None:
+    def __init__(self, projections: list[nn.Linear], heads: int, masked: bool) -> None:
         super().__init__()
         self.projections = Branches(projections)  # the query's, the key's and the value's
         self.heads = heads
-        self.causal = causal
+        self.masked = masked
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         query, key, value = (
             part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in self.projections(inputs)
         )
-        seen = F.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
+        seen = F.scaled_dot_product_attention(query, key, value, mask)
         return seen.transpose(1, 2).flatten(2)
 
 
@@ -118,7 +127,7 @@ class Tower:
 
     weights: Mapping[str, Tensor]
     config: Mapping[str, Any]  # transformers' names; what is left out has OWL-ViT's value
-    causal: bool = False
+    masked: bool = False
 
     def linear(self, name: str) -> nn.Linear:
         return linear(self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
@@ -128,7 +137,7 @@ class Tower:
         layer = nn.LayerNorm(len(gain), self.config.get("layer_norm_eps", 1e-5), device="meta")
         return _holding(layer, gain, shift)
 
-    def layers(self, name: str) -> nn.Sequential:
+    def layers(self, name: str) -> Chain:
         """(N, tokens, H) -> the same."""
         blocks = []
         for number in range(self.config.get("num_hidden_layers", 12)):
@@ -137,7 +146,7 @@ class Tower:
             blocks += [
                 Residual(
                     self.norm(f"{layer}.layer_norm1"),
-                    Attention(projections, self.config["num_attention_heads"], self.causal),
+                    Attention(projections, self.config["num_attention_heads"], self.masked),
                     self.linear(f"{layer}.self_attn.out_proj"),
                 ),
                 Residual(
@@ -147,4 +156,4 @@ class Tower:
                     self.linear(f"{layer}.mlp.fc2"),
                 ),
             ]
-        return nn.Sequential(*blocks)
+        return Chain(*blocks)

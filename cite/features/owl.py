@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -17,12 +18,13 @@ from torch.nn import functional as F
 from cite.boxes import from_centres
 from cite.errors import CiteError, reason
 from cite.features.frozen import Frozen
-from cite.features.layers import Branches, TimesFirst, Tower, patch_embedding
+from cite.features.layers import Branches, Chain, TimesFirst, Tower, patch_embedding
 from cite.phrases import Phrases
 
 # CLIP's, for each channel.
 MEAN, DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 HEADS = {"vision": 12, "text": 8}  # where a config leaves them out
+UNSEEN = -1e4  # added to attention's logits
 NEAR_BEST = 0.8  # of the best IoU with an example
 
 # Given a stage's name, its layers and its input's shape, makes the function that runs it.
@@ -61,7 +63,7 @@ class Owl:
                 Tower(
                     self.weights,
                     {"num_attention_heads": heads} | (config.get(f"{tower}_config") or {}),
-                    causal=tower == "text",
+                    masked=tower == "text",
                 )
                 for tower, heads in HEADS.items()
             )
@@ -114,9 +116,34 @@ class Owl:
 
     def embed_tokens(self, ids: Tensor) -> Phrases:
         """(N, tokens), read at the end token, whose id is the largest. Padding has no effect."""
-        states = self.stages.text(F.embedding(ids, self.words) + self.word_places[: ids.shape[1]])
-        texts = F.normalize(states[torch.arange(len(ids), device=ids.device), ids.argmax(1)])
-        return self._phrases(texts)
+        places = torch.arange(ids.shape[1], device=ids.device)
+        states = self._states(ids, places, places[:, None] >= places)
+        return self._phrases(states[torch.arange(len(ids), device=ids.device), ids.argmax(1)])
+
+    def embed_texts(self, texts: Sequence[Sequence[int]]) -> Phrases:
+        """The same for lists of ids, in about half the work.
+
+        A token sees only those before it, so texts that start alike share those tokens.
+        """
+        rows: dict[tuple[int, ...], int] = {}  # by a token and all before it
+        paths = [
+            [rows.setdefault(tuple(ids[:end]), len(rows)) for end in range(1, len(ids) + 1)]
+            for ids in texts
+        ]
+        seen = np.zeros((len(rows), len(rows)), bool)
+        for path in paths:
+            seen[np.ix_(path, path)] = np.tri(len(path))
+        ids, places, mask = (
+            torch.as_tensor(values, device=self.words.device)
+            for values in ([[start[-1] for start in rows]], seen.sum(1) - 1, seen)
+        )
+        ends = [path[np.argmax(text)] for path, text in zip(paths, texts, strict=True)]
+        return self._phrases(self._states(ids, places, mask)[0, ends])
+
+    def _states(self, ids: Tensor, places: Tensor, seen: Tensor) -> Tensor:
+        """(N, T), (T,) and which tokens each one sees (T, T) -> (N, T, E), of length one."""
+        tokens = F.embedding(ids, self.words) + self.word_places[places]
+        return F.normalize(self.stages.text(tokens, (UNSEEN * ~seen)[None, None]), dim=2)
 
     def embed_region(self, features: Tensor, overlaps: Tensor) -> Phrases:
         """Of the regions on an object, the one least like the rest stands for it, as in OWL-ViT."""
@@ -152,7 +179,7 @@ class Owl:
         return nn.Sequential(TimesFirst(), self.vision.norm("layer_norm"), Branches(heads))
 
     def _text_layers(self) -> nn.Module:
-        return nn.Sequential(
+        return Chain(
             self.text.layers("text_model.encoder"),
             self.text.norm("text_model.final_layer_norm"),
             self.text.linear("text_projection"),

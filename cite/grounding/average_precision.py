@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cite.boxes import HIT_IOU, area, intersection, iou
+from cite.boxes import HIT_IOU, area, iou, lies_in
 from cite.model import Detected, Queries
 
 LOWEST_SCORE = 0.001  # that is decoded for AP
@@ -52,8 +52,7 @@ def judge_instances(queries: Queries, detected: Detected) -> Iterator[list[Answe
 
 def _outcomes(boxes: Tensor, targets: Tensor, ignored: Tensor) -> np.ndarray:
     """As COCO matches: each box in turn takes the nearest object that is still free."""
-    in_crowd = (intersection(boxes, ignored) >= HIT_IOU * area(boxes)[:, None]).any(1)
-    outcomes = np.where(in_crowd.numpy(), NEITHER, FALSE_ALARM)
+    outcomes = np.where(lies_in(boxes, ignored).any(1).numpy(), NEITHER, FALSE_ALARM)
     overlaps = iou(boxes, targets).numpy()
     for box in np.flatnonzero((overlaps >= HIT_IOU).any(1)):
         if overlaps[box, nearest := overlaps[box].argmax()] >= HIT_IOU:

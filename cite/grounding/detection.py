@@ -22,10 +22,11 @@ from cite.grounding.routing import detect_queries
 from cite.grounding.saved import Model
 from cite.model import BoxCalibration
 from cite.pipeline.batches import DETAILED_PHOTOS, FeatureSplit
-from cite.pipeline.classes import Classes, asking_classes
+from cite.pipeline.classes import Classes, asking_classes, at_even_odds
 from cite.runtime import progress
 
 EXAMPLES = 16
+FURTHER_BOXES = 0.4  # of what a phrase's best box must score; each of a crowd scores less
 
 
 def judge_split(model: Model, split: FeatureSplit) -> list[list[Answered]]:
@@ -42,8 +43,13 @@ def judge_split(model: Model, split: FeatureSplit) -> list[list[Answered]]:
 
 def calibrate_detection(model: Model, val: FeatureSplit) -> BoxCalibration:
     """For a split from `asking_classes`."""
-    tally = InstanceTally(judge_split(model, val))
-    return fit_detection(*tally.judged(), tally.objects)
+    # A model's own classes are all asked at once. Any other name is asked where it may be.
+    tally = InstanceTally(judge_split(model, val if model.config.classes else at_even_odds(val)))
+    fitted = fit_detection(*tally.judged(), tally.objects)
+    if model.config.classes:
+        return fitted
+    cuts = {"first": fitted.threshold, "threshold": FURTHER_BOXES * fitted.threshold}
+    return fitted.model_copy(update=cuts)
 
 
 @dataclass

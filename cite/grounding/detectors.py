@@ -14,7 +14,7 @@ from torch import Tensor
 from cite.boxes import clip, extent, from_centres
 from cite.features.hub import Snapshot, load_pretrained, snapshot
 from cite.grounding.grounder import Grounder
-from cite.grounding.loading import open_model
+from cite.grounding.loading import is_bundled, open_model
 from cite.grounding.questions import Question
 from cite.grounding.results import Hit, hits_of
 from cite.model import Calibration, Outputs, decode
@@ -134,7 +134,7 @@ def load_finder(
     name: str, device: torch.device, cache: Cache, precision: EncoderPrecision = "auto"
 ) -> Finder:
     """`name` is "bundled", or a folder or hub id of any of the three kinds."""
-    if name != "bundled" and snapshot(name, None, ("*.json",)).model_type == "grounding-dino":
+    if not is_bundled(name) and snapshot(name, None, ("*.json",)).model_type == "grounding-dino":
         return GroundingDino(snapshot(name, None), device, cache)
     model = open_model(name, cache.runtime(device))
     if precision != "auto":

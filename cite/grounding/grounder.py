@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
+import torch
 from PIL import Image
 
-from cite.boxes import enclose
+from cite.boxes import enclose, lies_in
 from cite.errors import CiteError, PhotoError, catching
 from cite.features import Can
 from cite.grounding.loading import ModelName, open_model
@@ -43,6 +44,7 @@ log = logging.getLogger(__name__)
 
 CONFIDENT = 0.5  # the score under which `ground` looks closer
 SMALL = 1 / 8  # of a photo's side: the whole view is the better judge of larger objects
+SPECK = 1 / 24  # one patch: the whole view may be sure of such an object, and still misplace it
 
 
 @dataclass(frozen=True)
@@ -203,17 +205,20 @@ class Grounder:
         for place, (model, match) in enumerate(self.prompter.readers(prompts, detecting=False)):
             if match and match.plural and model.config.detail.pixels:
                 wanted[place] = True
-            elif is_large and not match and found[place][0].score < CONFIDENT:
+            elif is_large and not match and _is_doubtful(found[place][0], photo):
                 wanted[place] = False
         asked = [prompts[place] for place in wanted]
         regions = self._regions(photo, self.prompter.detail(asked, detecting=True).within(tiles))
         detected = self.prompter.detect(regions, asked, None)
         for (place, is_plural), hits in zip(wanted.items(), detected, strict=True):
+            best, *others = found[place]
             if is_plural and len(hits) > 1:
                 group = replace(hits[0], box=enclose([hit.box for hit in hits]))
                 found[place] = [group, *found[place]][:top]
-            elif hits and hits[0].score > found[place][0].score and _is_small(hits[0], photo):
+            elif hits and hits[0].score > best.score and _extent(hits[0], photo) <= SMALL:
                 found[place] = hits[:top]
+            elif _extent(best, photo) <= SPECK and (same := _on_the_same(best, hits)):
+                found[place] = [replace(best, box=same.box), *others]
         return found
 
     def detect(
@@ -258,7 +263,7 @@ class Grounder:
         """Each once, since a repeated phrase would be counted twice."""
         if phrases is None and not self.classes:
             raise CiteError("This model has no classes of its own. Say what to find, as in 'hat'.")
-        prompts = check_question(self.classes if phrases is None else phrases).phrases
+        prompts = self.classes if phrases is None else check_question(phrases).phrases
         return list(dict.fromkeys(prompts))
 
     def stream_detections(
@@ -288,9 +293,19 @@ class Grounder:
         )
 
 
-def _is_small(hit: Hit, photo: EncodedPhoto) -> bool:
+def _extent(hit: Hit, photo: EncodedPhoto) -> float:
     x0, y0, x1, y1 = hit.box
-    return max(x1 - x0, y1 - y0) <= SMALL * max(photo.regions.size)
+    return max(x1 - x0, y1 - y0) / max(photo.regions.size)
+
+
+def _is_doubtful(hit: Hit, photo: EncodedPhoto) -> bool:
+    return hit.score < CONFIDENT or _extent(hit, photo) <= SPECK
+
+
+def _on_the_same(coarse: Hit, hits: list[Hit]) -> Hit | None:
+    """The best of those that lie mostly in its box."""
+    frame = torch.tensor([coarse.box])
+    return next((hit for hit in hits if lies_in(torch.tensor([hit.box]), frame)), None)
 
 
 def _is_one(photo: object) -> bool:

@@ -67,11 +67,9 @@ class Prompter:
         """No word is passed over in silence."""
         for reason in self.refusals(prompts).values():
             raise CiteError(reason)
-        source, general = self.model.source, self.model.general
-        if (general.for_detection if detecting else general).words:
-            return
+        general = self.model.general.for_detection if detecting else self.model.general
         for text in (prompt for prompt in prompts if isinstance(prompt, str)):
-            unread = source.unknown_words(source.canonical(text))
+            unread = general.unread_words(general.source.canonical(text), detecting)
             if unread and not self.readers([text], detecting)[0].match:
                 log.warning(f"This model cannot read {' '.join(unread)[:200]!r} in {text[:60]!r}.")
 

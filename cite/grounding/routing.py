@@ -15,8 +15,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from cite.grounding.saved import Model
-from cite.model import Answers, Detected, Outputs, Queries, decode_instances
+from cite.grounding.selected import selected_instances
+from cite.model import Answers, Detected, Instances, Outputs, Queries, decode_instances
 from cite.phrases import Phrases
+from cite.selecting import Selection
 from cite.tiles import NO_DETAIL, Detail
 from cite.wordings import Match, as_caption
 
@@ -47,6 +49,17 @@ class Route(NamedTuple):
     model: Model
     rows: Tensor  # among all the queries
     queries: Queries
+    selections: dict[int, Selection]  # of those queries that say more than their network reads
+
+    def instances(self, detecting: bool) -> Instances:
+        if not self.selections:
+            return self.model.instances(self.queries)
+        return selected_instances(self.model, self.queries, self.selections, detecting)
+
+    def outputs(self) -> Outputs:
+        if not self.selections:
+            return self.model.outputs(self.queries)
+        return self.instances(detecting=False).best_stands_for_presence()
 
 
 def routes(model: Model, queries: Queries, detecting: bool) -> Iterator[Route]:
@@ -55,6 +68,12 @@ def routes(model: Model, queries: Queries, detecting: bool) -> Iterator[Route]:
         is_own = torch.tensor([reader.model is own for reader in found])
         rows = is_own[queries.phrase_of].nonzero()[:, 0]
         part = queries if len(rows) == len(queries) else queries.select(rows)
+        selections = {}
+        if own.config.classes and (selector := own.vocabulary.selector):
+            for query, phrase in enumerate(part.phrase_of.tolist()):
+                match = found[phrase].match
+                if selection := match and match.described and selector.parse(part.texts[phrase]):
+                    selections[query] = selection
         if own.config.classes and own.words:
             texts = [
                 own.vocabulary.texts[match.place]
@@ -74,7 +93,7 @@ def routes(model: Model, queries: Queries, detecting: bool) -> Iterator[Route]:
             part = replace(part, phrases=own.captions.features(texts))
         tiles = own.detail(detecting).most_tiles
         photos = [photo if tiles(photo.size) else photo.untiled() for photo in part.photos]
-        yield Route(own, rows, replace(part, photos=photos))
+        yield Route(own, rows, replace(part, photos=photos), selections)
 
 
 @dataclass
@@ -86,7 +105,7 @@ class Grounded:
     @classmethod
     def of(cls, model: Model, queries: Queries) -> Grounded:
         found = routes(model, queries, detecting=False)
-        return cls([(route, route.model.outputs(route.queries)) for route in found])
+        return cls([(route, route.outputs()) for route in found])
 
     def answers(self, top: int = 1, distinct: bool = False, captions: bool = False) -> Answers:
         parts = [
@@ -110,7 +129,7 @@ class Grounded:
 def detect_queries(model: Model, queries: Queries, threshold: float | None = None) -> Detected:
     """Without a threshold, each phrase has that of the model which answers it."""
     parts = []
-    for own, rows, part in routes(model, queries, detecting=True):
-        found = decode_instances(own.instances(part), own.detection, threshold)
-        parts.append(found._replace(query=rows[found.query]))
+    for route in routes(model, queries, detecting=True):
+        found = decode_instances(route.instances(detecting=True), route.model.detection, threshold)
+        parts.append(found._replace(query=route.rows[found.query]))
     return Detected.joined(parts)

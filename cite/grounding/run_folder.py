@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from cite.datasets import DATASETS
 from cite.errors import CiteError, DamagedFileError, first_few, reason
 from cite.features.encoders import REGISTRIES as ENCODER_REGISTRIES
+from cite.grounding.loading import EARLIER, TODAYS, is_bundled
 from cite.storage import PARTIAL_SUFFIX, replacing
 
 MODEL, SETTINGS, CHECKPOINT, LOGS = "model", "config.yaml", "last.ckpt", "logs"
@@ -77,10 +78,10 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 def _upgraded(settings: dict[str, Any]) -> dict[str, Any]:
     """Up to 0.2.0, a detector or stored features stood in each of the encoders' three groups."""
-    if (
-        settings.get("dataset", {}).get("name") == "table"
-    ):  # whose labels listed no objects up to 0.3.0
-        settings["dataset"].setdefault("exhaustive", False)
+    if settings.get("dataset", {}).get("name") == "table":
+        settings["dataset"].setdefault("exhaustive", False)  # as it was up to 0.3.0
+    if _starts_from_bundled(settings):
+        settings["init_from"] = EARLIER
     if "features" in settings:
         return settings
     source = settings["regions"]["name"]
@@ -106,7 +107,13 @@ def as_recorded(
         is_default = key not in typed and settings.get(group, {}).get(name, ...) == today
         if is_default and recorded.get(key) == earlier:
             settings = settings | {group: settings[group] | {name: earlier}}
+    if _starts_from_bundled(settings):
+        return settings | {"init_from": EARLIER if recorded.get("init_from") == EARLIER else TODAYS}
     return settings
+
+
+def _starts_from_bundled(settings: Mapping[str, Any]) -> bool:
+    return settings.get("init_from") == "bundled" and is_bundled("bundled")
 
 
 def deciding(settings: Mapping[str, Any]) -> dict[str, Any]:

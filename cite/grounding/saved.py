@@ -44,6 +44,7 @@ from cite.storage import (
     write_tensors,
 )
 from cite.tiles import NO_DETAIL, USUAL_TILES, Detail
+from cite.wordings import as_caption
 
 FORMAT_VERSION = 5
 LATIN = ["LATIN"]
@@ -181,12 +182,19 @@ class Model:
         reads_words = self.config.architecture().reads_words
         return WordStore(RecentPhrases(self.source)) if reads_words else None
 
-    def _completed(self, queries: Queries) -> Queries:
+    def unread_words(self, text: str, detecting: bool = False) -> list[str]:
+        """Of a canonical phrase that this model answers itself."""
+        if self.words:
+            return []
+        return self.source.unknown_words(as_caption(text) if detecting and self.captions else text)
+
+    def completed(self, queries: Queries) -> Queries:
         return self.words.completed(queries) if self.words and queries.prompts is None else queries
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.config.classes, self.source, self.config.expressions)
+        config, selects = self.config, self.config.architecture().trains_on == "instances"
+        return Vocabulary(config.classes, self.source, config.expressions, selects)
 
     @property
     def detection(self) -> BoxCalibration:
@@ -204,13 +212,13 @@ class Model:
 
     @torch.inference_mode()
     def instances(self, queries: Queries) -> Instances:
-        queries = self._completed(queries).to(self.device)
+        queries = self.completed(queries).to(self.device)
         with autocast(self.config.precision, self.device):
             return self.network.instances(queries)
 
     @torch.inference_mode()
     def outputs(self, queries: Queries) -> Outputs:
-        queries = self._completed(queries).to(self.device)
+        queries = self.completed(queries).to(self.device)
         with autocast(self.config.precision, self.device):
             return self.network(queries)
 
@@ -221,7 +229,7 @@ class Model:
     @torch.inference_mode()
     def concept_weights(self, queries: Queries) -> Tensor:
         """(Q, K): how each query is spread over the embeddings."""
-        phrases = self._completed(queries).phrases.to(self.device)
+        phrases = self.completed(queries).phrases.to(self.device)
         features = self.network.assigned_by(phrases, queries.texts)
         return self.network.assigner(features, queries.texts).weights.cpu()[queries.phrase_of]
 

@@ -92,8 +92,8 @@ def score_split(
     scored = progress(ranks.map_shared(score, batches), label, "batch", len(batches))
     for batch, places in zip(scored, batches, strict=True):
         scores.seconds += batch.seconds
-        for text, count in Counter(() if model.general.words else batch.texts).items():
-            unknown = split.phrases.source.unknown_words(text)
+        for text, count in Counter(batch.texts).items():
+            unknown = model.general.unread_words(text)
             scores.unknown_words.update(unknown * count)
             scores.unknown_phrases += count * (len(unknown) == len(text.split()))
         measures = {name: values.tolist() for name, values in batch.measures.items()}

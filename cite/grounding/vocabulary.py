@@ -5,12 +5,17 @@ from collections.abc import Sequence
 from cite.features import FeatureSource, Phrases
 from cite.pipeline.phrase_store import PhraseStore
 from cite.reading import names_in
+from cite.selecting import Selector
 from cite.wordings import Match, Wordings
 
 
 class Vocabulary:
-    def __init__(self, names: Sequence[str], source: FeatureSource, expressions: bool) -> None:
+    def __init__(
+        self, names: Sequence[str], source: FeatureSource, expressions: bool, selects: bool
+    ) -> None:
+        """What a phrase says of a class is read by the network, or else it `selects` by rule."""
         self.wordings = Wordings(names, expressions)
+        self.selector = Selector(names) if selects else None
         self.texts = list(map(source.canonical, names))
         self.phrases = PhraseStore(source).encode(self.texts)
 
@@ -18,5 +23,6 @@ class Vocabulary:
         cosines = phrases.embeddings.float() @ self.phrases.embeddings.float().T
         return [
             self.wordings.match(text, names_in(text)[0], row)
+            or (self.selector.match(text) if self.selector else None)
             for text, row in zip(texts, cosines.tolist(), strict=True)
         ]

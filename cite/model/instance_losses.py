@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cite.boxes import HIT_IOU, area, intersection, iou
+from cite.boxes import area, iou, lies_in
 from cite.model.assignments import Assigner
 from cite.model.base import Criterion, Losses
 from cite.model.losses import box_loss
@@ -56,8 +56,8 @@ class Objects(NamedTuple):
 
     def counted(self, boxes: Tensor) -> Tensor:
         """(N, classes): whether it would be a mistake to call a box so, if it is no such object."""
-        inside = intersection(boxes, self.ignored) >= HIT_IOU * area(boxes)[:, None]
-        crowded = inside.float() @ F.one_hot(self.ignored_classes, len(self.labelled)).float()
+        kinds = F.one_hot(self.ignored_classes, len(self.labelled))
+        crowded = lies_in(boxes, self.ignored).float() @ kinds.float()
         return self.labelled & (crowded == 0)
 
 

@@ -13,7 +13,7 @@ from cite.boxes import HIT_IOU, area
 from cite.model.assignments import Assigner, Assignment
 from cite.model.base import NETWORKS, Criterion, Network
 from cite.model.layers import silent
-from cite.model.reader_losses import ClassGrid, ReaderCriterion, ReaderOutputs
+from cite.model.reader_losses import ClassGrid, ReaderCriterion, ReaderOutputs, log_complement
 from cite.model.records import Instances, Outputs, Queries, Sizes
 from cite.model.relations import (
     LANDMARK_CUES,
@@ -206,8 +206,8 @@ class ReaderNetwork(RerankerNetwork):
     ) -> Tensor:
         """(shown, C): how far a colour's logit trails the likeliest colour's; 0 for other words."""
         with torch.autocast(photo_of.device.type, enabled=False):
-            logits = scene.features @ self.colour_keys.T * scene.scales[..., None]
-            logits = pick(logits, photo_of, best).mT @ judges.float().mT
+            logits = pick(scene.features, photo_of, best) @ self.colour_keys.T
+            logits = (logits * pick(scene.scales, photo_of, best)[..., None]).mT @ judges.float().mT
         margins = (logits - logits.amax(1, keepdim=True)).clamp_min(-4)
         colours = tokens.colours[tokens.shown]
         return margins[tokens.askers, colours.clamp_min(0)] * (colours >= 0)[:, None]
@@ -262,7 +262,7 @@ class ReaderNetwork(RerankerNetwork):
         margins = seen[:, -1]
         checks = F.logsigmoid((COLOUR_SLOPE + slope) * margins + COLOUR_TRUST + SCORE_GAIN * trust)
         coloured = summed(checks * (tokens.colours[tokens.shown] >= 0) * affirmed, askers, count)
-        doubts = torch.stack([-presence, (1 + 1e-6 - coloured.exp()).log()]).logsumexp(0)
+        doubts = torch.stack([-presence, log_complement(coloured)]).logsumexp(0)
         return coloured - doubts, coloured
 
     def _answer(self, queries: Queries, scene: Scene) -> tuple[Answer, Tensor, Tensor | None]:
@@ -325,6 +325,7 @@ class ReaderNetwork(RerankerNetwork):
             direct=answer.direct[pair_of],
             fitting=answer.fitting[pair_of],
             presence=answer.presence[pair_of],
+            coloured=answer.coloured[pair_of],
             concept_logits=concept_logits,
             grid=grid,
             objects=scene.boxes,

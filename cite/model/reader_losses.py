@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cite.boxes import HIT_IOU, area, best_iou, intersection, iou
+from cite.boxes import area, best_iou, iou, lies_in
 from cite.model.assignments import Assigner
 from cite.model.base import Criterion, Losses
 from cite.model.criteria import sparsity, stage_losses
@@ -16,7 +16,7 @@ from cite.model.losses import box_loss, ranking_loss
 from cite.model.records import Queries, Stages
 from cite.reading import plain_name
 
-DIRECT_WEIGHT, CLASS_WEIGHT, OBJECT_BOX_WEIGHT = 0.3, 3, 2
+DIRECT_WEIGHT, CLASS_WEIGHT, OBJECT_BOX_WEIGHT, COLOUR_WEIGHT = 0.3, 3, 2, 2
 # Absent phrases are few. Absent classes are chosen to be hard, and would make it doubt them all.
 PRESENT_WEIGHT, ABSENT_WEIGHT, ABSENT_CLASS_WEIGHT = 0.8, 2.0, 0.5
 MATCHED_IOU = 0.35  # at least
@@ -47,12 +47,13 @@ class ClassGrid(NamedTuple):
 
 
 class ReaderOutputs(NamedTuple):
-    """The first four are of each query."""
+    """The first five are of each query."""
 
     stages: Stages
     direct: Tensor
     fitting: Tensor
     presence: Tensor
+    coloured: Tensor  # a log probability; 0 for a phrase with no colour
     concept_logits: Tensor | None
     grid: ClassGrid
     objects: Tensor  # (photos, R, 4) in [0, 1]
@@ -86,16 +87,24 @@ class ReaderCriterion(Criterion):
             present.float(),
             torch.where(present, PRESENT_WEIGHT, absent_weights * ~in_doubt),
         )
+        # Presence has other ways to learn this, which would leave a wrong colour its high score.
+        coloured = outputs.coloured.float()
+        verdicts = coloured.where(present, log_complement(coloured)) * (coloured < 0)
+        losses["colours"] = -COLOUR_WEIGHT * verdicts.mean()
         if outputs.class_logits is not None:
             losses |= _class_losses(outputs, outputs.class_logits, parts, batch.ignored / frames)
         return losses | sparsity(self.assigner, self.l1, outputs.concept_logits, batch.phrase_of)
+
+
+def log_complement(log_probabilities: Tensor) -> Tensor:
+    return (1 + 1e-6 - log_probabilities.exp()).log()
 
 
 def _class_losses(outputs: ReaderOutputs, logits: Tensor, parts: Tensor, ignored: Tensor) -> Losses:
     asked = (outputs.grid.queries >= 0).nonzero()[:, 0]
     queries, boxes = outputs.grid.queries[asked], outputs.objects[outputs.grid.photos[asked]]
     qualities, matched, found = _match(boxes.detach(), logits[asked], parts[queries])
-    in_crowd = intersection(boxes.detach(), ignored[queries]).amax(2) > HIT_IOU * area(boxes)
+    in_crowd = lies_in(boxes.detach(), ignored[queries]).any(2)
     targets, weights = torch.zeros_like(logits), torch.ones_like(logits)
     targets[asked], weights[asked] = qualities, (~in_crowd | (qualities > 0)).float()
     chosen = boxes.take_along_dim(matched[..., None], 1)

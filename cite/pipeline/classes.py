@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from random import Random
 
 from cite.boxes import Box
 from cite.datasets import Dataset, Phrase, Sample
@@ -48,6 +49,21 @@ def asking_classes(split: FeatureSplit, names: Classes) -> FeatureSplit:
         unreadable=list(map(change, split.photos.unreadable)),
     )
     return FeatureSplit(photos, split.regions, store).with_phrases()
+
+
+def at_even_odds(asked: FeatureSplit) -> FeatureSplit:
+    """Of a split from `asking_classes`, each photo's own classes and as many absent ones."""
+    completed = asked.photos.samples.restated
+    assert completed
+
+    def restate(sample: Sample) -> Sample:
+        phrases = completed(sample).phrases
+        own, absent = ([p for p in phrases if bool(p.boxes) == has] for has in (True, False))
+        count = min(max(1, len(own)), len(absent))
+        return sample._replace(phrases=own + Random(sample.id).sample(absent, count))
+
+    photos = replace(asked.photos, samples=asked.photos.samples.restating(restate))
+    return replace(asked, photos=photos)
 
 
 def _completed(classes: Classes, canonical: Callable[[str], str], sample: Sample) -> Sample:

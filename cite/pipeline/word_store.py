@@ -11,9 +11,13 @@ from cite.pipeline.phrase_store import PhraseStore
 from cite.reading import names_in, read, spellings
 
 
+def prompts_in(phrases: Iterable[str]) -> list[tuple[str, bool]]:
+    tokens = (token for text in phrases for token in read(text) if token.text)
+    return list(dict.fromkeys(token.prompt for token in tokens))
+
+
 def texts_to_encode(phrases: Iterable[str]) -> list[str]:
-    prompts = dict.fromkeys(token.prompt for text in phrases for token in read(text) if token.text)
-    return list(dict.fromkeys(text for prompt in prompts for text in spellings(prompt)))
+    return list(dict.fromkeys(text for prompt in prompts_in(phrases) for text in spellings(prompt)))
 
 
 class WordStore(PhraseStore):
@@ -27,8 +31,7 @@ class WordStore(PhraseStore):
         return self._prompts([(names_in(text)[0], True) for text in canonical])
 
     def completed(self, queries: Queries) -> Queries:
-        tokens = (token for text in queries.texts for token in read(text) if token.text)
-        prompts = list(dict.fromkeys(token.prompt for token in tokens))
+        prompts = prompts_in(queries.texts)
         rows = {prompt: row for row, prompt in enumerate(prompts)}
         features = self._prompts(prompts)
         subjects = features[[rows[names_in(text)[0], True] for text in queries.texts]]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from random import Random
 from typing import NamedTuple
 
-from cite.training.layouts import LEFT_OF, ORDERINGS, RELATIONS, RIGHT_OF, Placed, noticed
+from cite.layouts import LEFT_OF, ORDERINGS, RELATIONS, RIGHT_OF, Placed, noticed
 from cite.wordings import is_plural, plurals_of
 
 TRIES = 3  # for each expression that is wanted; an unclear one is never made

@@ -10,6 +10,7 @@ import torch
 from cite.boxes import Box, Size
 from cite.datasets import Dataset, Phrase, Sample
 from cite.images import photo_size
+from cite.layouts import Placed, noticed, placed
 from cite.model import Queries
 from cite.model.reader import Reader
 from cite.pipeline.batches import FeatureSplit, build_queries
@@ -19,7 +20,6 @@ from cite.reading import mirrored, noun_of
 from cite.regions import Regions
 from cite.training.descriptions import bare, by_colour, longer_phrases
 from cite.training.expressions import as_asked, by_position, generate
-from cite.training.layouts import Placed, noticed, placed
 from cite.training.settings import Experiment
 from cite.wordings import families
 from cite.words import foreign_phrases
@@ -38,6 +38,7 @@ class Lessons:
     classes: Classes  # of the data sets that list every object
     count: int
     mistakes: dict[int, list[str]] = field(default_factory=dict)  # by a photo's place
+    keys: dict[str, torch.Tensor] = field(default_factory=dict)  # of each data set's classes
 
     def texts(self, samples: Samples) -> Iterator[str]:
         """All that it will ever ask of them."""
@@ -118,8 +119,10 @@ class Lessons:
             canonical = split.phrases.source.canonical
             present = {canonical(phrase.text) for phrase in sample.phrases if phrase.boxes}
             names = self.classes[sample.origin]
-            keys = split.phrases.features(list(map(canonical, names))).keys
-            order = (keys @ photo.features.float().T).amax(1).argsort(descending=True).tolist()
+            if sample.origin not in self.keys:
+                self.keys[sample.origin] = split.phrases.features(list(map(canonical, names))).keys
+            logits = self.keys[sample.origin] @ photo.features.float().T
+            order = logits.amax(1).argsort(descending=True).tolist()
             self.mistakes[place] = [names[n] for n in order if canonical(names[n]) not in present]
         return self.mistakes[place]
 

@@ -1,14 +1,12 @@
 """Where objects are, among their kind and beside others, and the words for it. Boxes are in [0, 1].
 
-`{}` stands for the thing's name.
+`{}` stands for the thing's name. It needs only the standard library.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
-
-from cite.boxes import Box
 
 NOTICED_AREA = 0.15  # of the largest of a kind: "the left person" is not a speck in the crowd
 
@@ -51,7 +49,7 @@ class Placed(NamedTuple):
         return math.hypot(*(min(0, length) for length in self.overlaps(other)))
 
 
-def placed(boxes: Sequence[Box], size: tuple[int, int]) -> list[Placed]:
+def placed(boxes: Sequence[Sequence[float]], size: tuple[int, int]) -> list[Placed]:
     """Without repeated and empty boxes."""
     frame = size * 2
     unit = (Placed(*(v / side for v, side in zip(box, frame, strict=True))) for box in boxes)
@@ -198,15 +196,7 @@ BEHIND = Relation(
     lambda a, b: not a.shared(b) or a.bottom > b.bottom,
     ["behind"],
 )
-RELATIONS = [LEFT_OF, RIGHT_OF, ABOVE, UNDER, BEHIND, BEHIND.reversed(["in front of"])]
-RELATIONS += [
-    LEFT_OF,
-    RIGHT_OF,
-    ON,
-    ON,
-    NEAR,
-    NEAR,
-    WITH,
-    WITH,
-    WITH,
-]  # people say these more often
+IN_FRONT = BEHIND.reversed(["in front of"])
+# Those that people say more often come several times.
+RELATIONS = [LEFT_OF, RIGHT_OF, ABOVE, UNDER, BEHIND, IN_FRONT]
+RELATIONS += [LEFT_OF, RIGHT_OF, ON, ON, NEAR, NEAR, WITH, WITH, WITH]
