@@ -84,6 +84,14 @@ def test_the_last_word_of_a_long_phrase_is_read(trained_reader, tiny_detectors, 
     assert red.score == blue.score and "find the blue'" in caplog.text
 
 
+def test_detect_warns_of_the_words_that_its_template_pushes_out(tiny_detectors, photo, caplog):
+    bare, phrase = cite.load(tiny_detectors["owlvit"]), "speckled hen beside wheelbarrow"
+    bare.ground(photo, phrase)
+    assert not caplog.records
+    bare.detect(photo, phrase)
+    assert "cannot read" in caplog.text
+
+
 def test_a_list_is_several_phrases_and_another_script_is_refused(trained_reader, photo, capsys):
     command = ["ground", str(photo), "--checkpoint", str(trained_reader[1]), "--json"]
     main([*command, "red circle . blue square ."])

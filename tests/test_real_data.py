@@ -159,6 +159,30 @@ def test_the_bundled_model_finds_each_of_a_crowd_by_name_and_by_example(real_dat
     assert iou(torch.tensor(boxes), torch.tensor(best.boxes)).max() > 0.7
 
 
+def test_the_bundled_model_reads_positions_colours_and_denials(real_data):
+    left, middle, right = ((x, 200, x + 120, 320) for x in (40, 260, 480))
+    picture = balls((640, 480), [left, right])
+    ImageDraw.Draw(picture).ellipse(middle, "blue", "black")
+    wanted = {
+        "the ball on the left": left,
+        "the rightmost ball": right,
+        "second ball from the left": middle,
+        "the ball that is not red": middle,
+        "in this picture that i took last week i would like you to find the blue ball": middle,
+        "the red ball to the right of the blue ball": right,
+    }
+    *hits, green, nonsense = cite.load().ground(picture, [*wanted, "a green ball", "qzxw vbnmk"])
+    overlaps = iou(torch.tensor([hit.box for hit in hits]), torch.tensor([*wanted.values()]))
+    assert overlaps.diag().min() > 0.7 and all(hit.present for hit in hits)
+    assert not green.present and not nonsense.present and max(green.score, nonsense.score) < 0.4
+
+
+def test_presence_does_not_turn_on_the_precision(real_data):
+    photo = real_data / "flickr30k-tiny/flickr30k-images/3601843201.jpg"  # with a near-tie
+    fast, plain = (cite.load(precision=p).ground(photo, "A man")[0] for p in (None, "float32"))
+    assert fast.presence == pytest.approx(plain.presence, abs=0.1)
+
+
 def test_a_small_object_in_a_large_photo_takes_tiles(real_data):
     box = (2000, 500, 2020, 520)
     grounder = cite.load()

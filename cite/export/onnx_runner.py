@@ -109,20 +109,17 @@ class OnnxGrounder:
     ) -> tuple[np.ndarray, np.ndarray]:
         """From an instance head's outputs, the chosen boxes and their logits."""
         boxes, by_class = found
-        logits, of_landmarks = (
-            by_class[:, list(classes)].max(1, initial=-np.inf)
-            for classes in (selection.subjects, selection.landmarks)
-        )
+        logits = by_class[:, selection.subjects].max(1)
         if selection.takes_all:
             return boxes, logits
-        objects: list[int]
-        landmarks: list[int]
-        objects, landmarks = (
-            self._objects(_of_class(boxes, own, settings)).tolist() if np.isfinite(own[0]) else []
-            for own in (logits, of_landmarks)
-        )
-        placed = ([Placed(*boxes[row].tolist()) for row in rows] for rows in (objects, landmarks))
-        rows = [objects[row] for row in selection.choose(next(placed), next(placed), detecting)]
+
+        def objects_of(classes: Sequence[int]) -> tuple[np.ndarray, list[Placed]]:
+            kept = self._objects(_of_class(boxes, by_class[:, classes].max(1), settings))
+            return kept, [Placed(*box) for box in boxes[kept].tolist()]
+
+        kept, objects = objects_of(selection.subjects)
+        landmarks = objects_of(selection.landmarks)[1] if selection.landmarks else []
+        rows = kept[selection.choose(objects, landmarks, detecting)].tolist()
         if not rows:
             return boxes[[logits.argmax()]], logits.max(keepdims=True) + LEFT_OUT
         return boxes[rows], logits[rows]
