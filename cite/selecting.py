@@ -23,7 +23,7 @@ from cite.layouts import (
     Relation,
 )
 from cite.reading import NAME, ROLE, ROLES, read
-from cite.wordings import Match, Wordings, families, is_plural
+from cite.wordings import Match, Wordings, families
 
 LEFT_OUT = -10  # added to the logit of the box that stands in where no object fits
 # The words below are each the first of their role.
@@ -109,7 +109,8 @@ class Selector:
         subjects, *landmarks = (self._classes(name.removeprefix("other ")) for name in names)
         if not all([subjects, *landmarks]) or after[1:] or (after and set(after[0]) - IDLE):
             return None
-        found = Selection(subjects, number=None if is_plural(names[0]) else 1)
+        named = self.wordings.by_words(names[0])  # "scissors" may be a class's own name
+        found = Selection(subjects, number=None if named and named.plural else 1)
         if not landmarks:
             return _ordered(found, before + between)
         said = [word for word in between if word not in {*IDLE, "not"}]
@@ -149,7 +150,7 @@ def _ordered(found: Selection, words: list[str]) -> Selection | None:
     orderings = [word for word in said if word in (*ORDERINGS, "middle")]
     if not orderings:
         orderings = [DISTANCES[word] for word in said if word in DISTANCES]
-    elif "farthest" in said and "from" in words:  # "farthest to the left" is the other side
+    elif "farthest" in said and "from" in words:  # the other side may be meant
         return None
     for word in said:
         if word in PLACES:

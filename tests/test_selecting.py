@@ -58,8 +58,9 @@ def test_a_phrase_with_anything_else_in_it_is_left_to_others(phrase):
     assert Selector(CLASSES).parse(phrase) is None
 
 
-def test_a_size_in_a_class_name_is_no_ordering():
+def test_a_class_name_has_no_size_and_no_number():
     assert Selector(CLASSES).parse("a big wheel").takes_all
+    assert Selector(["scissors"]).parse("the left scissors").choose(PAWNS, [], False) == [0]
 
 
 @given(st.lists(boxes(), min_size=1, max_size=5), boxes(), st.integers(0, 1000))

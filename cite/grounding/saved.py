@@ -188,8 +188,10 @@ class Model:
             return []
         return self.source.unknown_words(as_caption(text) if detecting and self.captions else text)
 
-    def completed(self, queries: Queries) -> Queries:
-        return self.words.completed(queries) if self.words and queries.prompts is None else queries
+    def _completed(self, queries: Queries) -> Queries:
+        if self.words and queries.prompts is None:
+            return replace(queries, **self.words.fields(queries.texts))
+        return queries
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -212,13 +214,13 @@ class Model:
 
     @torch.inference_mode()
     def instances(self, queries: Queries) -> Instances:
-        queries = self.completed(queries).to(self.device)
+        queries = self._completed(queries).to(self.device)
         with autocast(self.config.precision, self.device):
             return self.network.instances(queries)
 
     @torch.inference_mode()
     def outputs(self, queries: Queries) -> Outputs:
-        queries = self.completed(queries).to(self.device)
+        queries = self._completed(queries).to(self.device)
         with autocast(self.config.precision, self.device):
             return self.network(queries)
 
@@ -229,7 +231,7 @@ class Model:
     @torch.inference_mode()
     def concept_weights(self, queries: Queries) -> Tensor:
         """(Q, K): how each query is spread over the embeddings."""
-        phrases = self.completed(queries).phrases.to(self.device)
+        phrases = self._completed(queries).phrases.to(self.device)
         features = self.network.assigned_by(phrases, queries.texts)
         return self.network.assigner(features, queries.texts).weights.cpu()[queries.phrase_of]
 

@@ -87,10 +87,9 @@ def build_queries(photos: list[Regions], samples: Sequence[Sample], store: Phras
         for sample in samples
         for phrase in sample.phrases
     ]
-    queries = Queries(
+    return Queries(
         photos=photos,
         origins=[sample.origin for sample in samples],
-        phrases=store.features(list(rows)),
         texts=list(rows),
         photo_of=photo_of,
         phrase_of=torch.tensor(phrase_of),
@@ -100,8 +99,8 @@ def build_queries(photos: list[Regions], samples: Sequence[Sample], store: Phras
         parts=clipped([phrase.boxes for phrase in phrases]),
         ignored=clipped(ignored),
         listed=[s.exhaustive and not phrase.merged for s in samples for phrase in s.phrases],
+        **store.fields(list(rows)),
     )
-    return store.completed(queries)
 
 
 def _padded(boxes: Sequence[Sequence[Box]]) -> Tensor:

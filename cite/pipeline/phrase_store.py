@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from threading import Lock
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -15,7 +16,6 @@ from torch import Tensor
 from cite import ranks
 from cite.datasets import Sample
 from cite.features import Corpus, FeatureSource, Phrases
-from cite.model import Queries
 from cite.pipeline.cache import Cache, entry_path, read_entry
 from cite.pipeline.index import Samples
 from cite.regions import two_bytes
@@ -43,9 +43,9 @@ class PhraseStore:
     def encode(self, canonical: Sequence[str]) -> Phrases:
         return self.source.encode_phrases(canonical).map(two_bytes)
 
-    def completed(self, queries: Queries) -> Queries:
-        """With whatever more it knows of their phrases."""
-        return queries
+    def fields(self, canonical: Sequence[str]) -> dict[str, Any]:
+        """Those of `Queries` that it fills in."""
+        return {"phrases": self.features(canonical)}
 
     def hold(self, canonical: Iterable[str], load: Callable[[list[str]], Phrases]) -> None:
         """In place of those held so far. `load` gives a chunk's features."""

@@ -1,11 +1,10 @@
 """For a network that reads words: the features of each word and name, and not of whole phrases."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from typing import Any
 
 from torch.nn import functional as F
 
-from cite.model import Queries
 from cite.phrases import Phrases
 from cite.pipeline.phrase_store import PhraseStore
 from cite.reading import names_in, read, spellings
@@ -30,12 +29,12 @@ class WordStore(PhraseStore):
     def features(self, canonical: Sequence[str]) -> Phrases:
         return self._prompts([(names_in(text)[0], True) for text in canonical])
 
-    def completed(self, queries: Queries) -> Queries:
-        prompts = prompts_in(queries.texts)
+    def fields(self, canonical: Sequence[str]) -> dict[str, Any]:
+        prompts = prompts_in(canonical)
         rows = {prompt: row for row, prompt in enumerate(prompts)}
         features = self._prompts(prompts)
-        subjects = features[[rows[names_in(text)[0], True] for text in queries.texts]]
-        return replace(queries, phrases=subjects, prompts=features, prompt_rows=rows)
+        subjects = features[[rows[names_in(text)[0], True] for text in canonical]]
+        return {"phrases": subjects, "prompts": features, "prompt_rows": rows}
 
     def _prompts(self, prompts: Sequence[tuple[str, bool]]) -> Phrases:
         texts = [text for prompt in prompts for text in spellings(prompt)]
