@@ -24,7 +24,7 @@ OPTIONS_OF = {
 }
 OVERLAPS = {
     "comvg": "ComVG's photos are from Visual Genome, which is in OWL-ViT's training data.",
-    "flickr30k": "The default decomposer and the bundled model learned from the Entities train "
+    "flickr30k": "The default decomposer and the bundled models learned from the Entities train "
     "split, which has 944 of the 1,000 usual retrieval test photos and none of its own test ones.",
 }
 

@@ -152,7 +152,7 @@ def _add_matcher_options(parser: argparse.ArgumentParser) -> None:
     models = parser.add_argument_group("models, by hub name or folder")
     models.add_argument("--encoder", help="CLIP, OpenCLIP, SigLIP (default), BLIP or BLIP-2")
     models.add_argument(
-        "--detector", help="a CITE model (default: bundled), OWL-ViT, OWLv2 or Grounding DINO"
+        "--detector", help="a CITE model (default: bundled-ranker), OWL-ViT, OWLv2, Grounding DINO"
     )
     models.add_argument("--llm", metavar="MODEL", help="a chat model to decompose captions")
     models.add_argument("--llm-url", metavar="URL", help="its OpenAI-compatible endpoint")

@@ -26,7 +26,7 @@ from cite.pipeline.classes import Classes, asking_classes, at_even_odds
 from cite.runtime import progress
 
 EXAMPLES = 16
-FURTHER_BOXES = 0.4  # of what a phrase's best box must score; each of a crowd scores less
+FURTHER_BOXES = 0.5  # of what a phrase's best box must score; each of a crowd scores less
 
 
 def judge_split(model: Model, split: FeatureSplit) -> list[list[Answered]]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from cite.boxes import clip, extent, from_centres
 from cite.features.hub import Snapshot, load_pretrained, snapshot
 from cite.grounding.grounder import Grounder
-from cite.grounding.loading import is_bundled, open_model
+from cite.grounding.loading import EARLIER, is_bundled, open_model
 from cite.grounding.questions import Question
 from cite.grounding.results import Hit, hits_of
 from cite.model import Calibration, Outputs, decode
@@ -26,7 +26,7 @@ from cite.runtime import EncoderPrecision
 from cite.storage import digest, write_tensors
 from cite.words import normalise
 
-DEFAULT_DETECTOR = "bundled"
+DEFAULT_DETECTOR = EARLIER  # the weights of matching's default score were chosen with it
 
 
 class Finder(ABC):
@@ -133,7 +133,7 @@ class GroundingDino(Finder):
 def load_finder(
     name: str, device: torch.device, cache: Cache, precision: EncoderPrecision = "auto"
 ) -> Finder:
-    """`name` is "bundled", or a folder or hub id of any of the three kinds."""
+    """`name` is a bundled model's, or a folder or hub id of any of the three kinds."""
     if not is_bundled(name) and snapshot(name, None, ("*.json",)).model_type == "grounding-dino":
         return GroundingDino(snapshot(name, None), device, cache)
     model = open_model(name, cache.runtime(device))
