@@ -82,7 +82,7 @@ def report_presence(grounder, root, split):
 def report_further_phrase(grounder, root):
     with next(root.glob("*.csv")).open(encoding="utf-8") as file:
         rows = [row for row in csv.DictReader(file) if row["split"] == "val"][::30]
-    photo = grounder.encode(next(root.rglob("*.jpg")))
+    photo = grounder.encode(root / "images" / rows[0]["image"])
     times = [seconds(grounder.ground, photo, row["phrase"]) for row in rows]
     report("A further expression on an encoded photo", 1000 * median(times), "ms", at_most=30)
 
