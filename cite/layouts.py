@@ -122,7 +122,7 @@ ORDERINGS = {
     "shortest": _by(lambda box: math.log(box.height), 0.2, 0.3, "shortest {}|shorter {}"),
 }
 
-type Test = Callable[[Placed, Placed], bool]
+Test = Callable[[Placed, Placed], bool]
 
 
 class Relation(NamedTuple):

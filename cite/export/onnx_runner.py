@@ -6,6 +6,8 @@
 It needs neither CITE nor torch: pip install onnxruntime tokenizers pillow
 """
 
+from __future__ import annotations  # the exported script runs on older Pythons too
+
 import json
 import os
 import sys
