@@ -1,27 +1,44 @@
-"""The ranker with one part changed at a time, as a Markdown table.
+"""The reader on a mixture, with one part changed at a time, as a Markdown table.
 
-python benchmarks/ablation.py FLICKR30K_ROOT [OVERRIDE...]
+    python benchmarks/ablation.py ROOT OUT [OVERRIDE...]
+
+ROOT holds flickr30k-small, refcoco and coco-large. The runs are kept in OUT, and the same command
+continues them.
 """
 
+import json
 import sys
-import tempfile
 from pathlib import Path
 from statistics import mean, stdev
 
-from common import experiment
+import cite
 
-from cite.training.run import train
-
+PARTS = {
+    "refcoco": {"root": "refcoco", "weight": 2},
+    "coco": "coco-large",
+    "flickr30k": "flickr30k-small",
+}
 # The label, its overrides, and how many seeds it gets.
 ROWS = [
     ("The default (K=4)", [], 3),
     ("K=1", ["model.K=1"], 3),
-    ("No box regression", ["model.regression=false"], 1),
-    ("No unions", ["model.unions=0"], 1),
+    ("No generated expressions", ["model.expressions=0"], 1),
+    ("No mirroring", ["model.mirror=false"], 1),
     ("No attention", ["model.layers=0"], 1),
-    ("No voting", ["model.voting=false"], 1),
-    ("Distinct concepts", ["model.distinct=1"], 1),
+    ("No unions", ["model.unions=0"], 1),
+    ("No box regression", ["model.regression=false"], 1),
 ]
+
+
+def metrics_of(root, folder, overrides):
+    if not (folder / "metrics.json").exists():
+        mixture = {"root": root, "parts": PARTS}
+        cite.train(mixture, "trainer.max_epochs=3", *overrides, run_dir=folder)
+    return json.loads((folder / "metrics.json").read_text("utf-8"))
+
+
+def figures(metrics):
+    return [metrics["val_accuracy"], *(metrics["by_dataset"][part]["accuracy"] for part in PARTS)]
 
 
 def cell(values):
@@ -29,18 +46,14 @@ def cell(values):
     return f"{100 * mean(values):.1f}{spread}"
 
 
-def main(root, *overrides):
-    print("| | Seeds | Val | Test, phrase alone | Test, with caption |\n" + "| --- " * 5 + "|")
+def main(root, out, *overrides):
+    print("| | Seeds | Val | RefCOCO | COCO names | Flickr30K |\n" + "| --- " * 6 + "|")
     for label, changes, seeds in ROWS:
-        runs = []
-        for seed in range(seeds):
-            run = experiment(
-                root, "recipe=detector", "model=ranker", f"seed={seed}", *overrides, *changes
-            )
-            with tempfile.TemporaryDirectory() as folder:
-                runs.append(train(run, Path(folder)))
-        keys = ("val_accuracy", "accuracy", "accuracy_with_caption")
-        cells = [cell([metrics[key] for metrics in runs]) for key in keys]
+        runs = [
+            metrics_of(root, Path(out, ",".join(own)), [*own, *overrides])
+            for own in ([*changes, f"seed={seed}"] for seed in range(seeds))
+        ]
+        cells = map(cell, zip(*map(figures, runs), strict=True))
         print(f"| {label} | {seeds} | {' | '.join(cells)} |", flush=True)
 
 

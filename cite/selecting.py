@@ -99,7 +99,7 @@ class Selector:
 
     def match(self, phrase: str) -> Match | None:
         found = self.parse(phrase)
-        return found and Match(found.subjects[0], plural=found.number != 1, described=True)
+        return found and Match(found.subjects[0], found.number != 1, True, found)
 
     def parse(self, phrase: str) -> Selection | None:
         names, (before, between, *after) = _outline(phrase)

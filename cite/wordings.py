@@ -3,9 +3,9 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cite.reading import with_article
+from cite.reading import noun_of, plain_name, with_article
 
 LETTER_RUN = re.compile(r"[^\W_]+[+#]*")
 LEAD_IN = re.compile(
@@ -30,6 +30,7 @@ class Match(NamedTuple):
     place: int  # among the classes
     plural: bool = False  # whether the phrase is the plural of the class's name
     described: bool = False  # whether the phrase says more, as "the leftmost pawn" does
+    selection: Any = None  # what it says, if a `Selector` has read that
 
 
 class Wordings:
@@ -56,6 +57,11 @@ class Wordings:
     def match(self, phrase: str, subject: str, cosines: Sequence[float]) -> Match | None:
         described = self.subjects and self.subjects.by_words(subject) and Match(0, described=True)
         return self.by_words(phrase) or described or self.by_meaning(phrase, cosines)
+
+    def lacks(self, phrase: str) -> bool:
+        """Whether the phrase is a bare name of something else. "A red car" is a car."""
+        name = plain_name(phrase)
+        return bool(name) and not (self.by_words(name) or self.by_words(noun_of(name)))
 
     def by_words(self, phrase: str) -> Match | None:
         words = _words(phrase)
@@ -147,6 +153,11 @@ def _plurals(words: Sequence[str]) -> Iterator[str]:
 
 def is_plural(noun: str) -> bool:
     return bool(re.search("[^su]s$", noun)) or noun.endswith(tuple(IRREGULAR.values()))
+
+
+def names_one(phrase: str) -> bool:
+    """As "a red hat" does, and neither "hats" nor "the left hat"."""
+    return bool(plain_name(phrase)) and not is_plural(noun_of(phrase))
 
 
 def plurals_of(noun: str) -> list[str]:

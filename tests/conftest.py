@@ -14,11 +14,15 @@ settings.register_profile("quick", derandomize=True, max_examples=60, deadline=N
 settings.load_profile("quick")
 
 SHAPES = {"train": 40, "val": 10, "test": 10}
+SLOWEST = (
+    "real_data instances reader sweeps processes install training systems datasets resume table"
+)
 
 
 def pytest_collection_modifyitems(items):
-    """The slowest file first, so that the workers end together."""
-    items.sort(key=lambda item: item.path.name != "test_real_data.py")
+    """The slowest files first, so that the workers end together."""
+    places = {f"test_{name}.py": place for place, name in enumerate(SLOWEST.split())}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 @pytest.fixture(scope="session", autouse=True)

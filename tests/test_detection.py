@@ -148,9 +148,20 @@ def test_calibration_recovers_the_true_probabilities():
 def test_the_best_boxes_probabilities_are_recovered_and_few_give_no_certainty():
     chance = np.random.default_rng(0)
     stated = chance.random(8000)
-    fitted = fit_best_boxes(stated, chance.random(8000) < 0.8 * stated**2)
+    fitted = fit_best_boxes(stated, chance.random(8000) < 0.8 * stated**2, np.zeros((8000, 2)))
+    assert fitted.pop("support") == (0, 0)
     assert fitted == pytest.approx({"accuracy": 0.8, "power": 2}, rel=0.06)
-    assert fit_best_boxes(np.ones(3), np.ones(3, bool))["accuracy"] == pytest.approx(0.8, abs=1e-3)
+    few = fit_best_boxes(np.ones(3), np.ones(3, bool), np.zeros((3, 2)))
+    assert few["accuracy"] == pytest.approx(0.8, abs=1e-3)
+
+
+def test_what_an_object_adds_to_a_bare_name_is_recovered():
+    chance = np.random.default_rng(0)
+    stated, named = chance.random(20000), chance.random(20000) < 0.5
+    support = np.column_stack([named, named * chance.normal(-1, 2, 20000)])
+    odds = 0.8 * stated / (1 - 0.8 * stated) * np.exp(support @ [1, 0.5])
+    fitted = fit_best_boxes(stated, chance.random(20000) < odds / (1 + odds), support)
+    assert fitted["support"] == pytest.approx((1, 0.5), rel=0.1)
 
 
 @pytest.mark.parametrize("wrong", [[], [-14.0, -12.0]])

@@ -406,3 +406,9 @@ def test_which_labels_are_classes():
     assert not are_classes(samples(*["valve"] * 6, boxes=2))
     assert not are_classes(samples(*["valve"] * 6, caption="a valve leaks"))
     assert are_classes([sample._replace(exhaustive=True) for sample in samples("a", "b")])
+
+
+def test_a_class_that_looks_like_a_list_is_detected_as_one(taught, photo):
+    wanted, renamed = cite.load(taught[1]).detect(photo).counts, cite.load(taught[1])
+    renamed.model.config.classes[0] = "red . disc"
+    assert renamed.detect(photo).counts == {"red . disc": wanted["red-disc"], "BB7": wanted["BB7"]}

@@ -11,6 +11,7 @@ from cite.model import (
     ASSIGNMENTS,
     NETWORKS,
     Calibration,
+    Instances,
     Outputs,
     Pairs,
     Sizes,
@@ -223,7 +224,7 @@ def test_a_caption_affects_only_its_own_phrases():
     torch.nn.init.normal_(network.joint.score.weight)
     queries = make_queries([PROPOSALS[0]], TARGETS[:4], [0] * 4, key_size=6)
     queries.captions = ["thing0 on thing1", "thing0 on thing1", "thing2 alone", "no such words"]
-    _, alone, _, joint, _ = network(queries)
+    _, alone, _, joint, *_ = network(queries)
     assert not torch.allclose(alone[0], joint[0]) and torch.equal(alone[3], joint[3])
 
     queries.phrases.embeddings[1] *= -1
@@ -263,6 +264,29 @@ def test_decoding_matches_a_plain_loop(candidates, top, distinct):
         assert answers.boxes[query, found].tolist() == [list(candidates[k]) for k in kept[:top]]
         torch.testing.assert_close(answers.scores[query, found], there * row[kept[:top]].exp())
         assert (answers.presence[query], answers.present[query]) == (there, there >= 0.3)
+
+
+def test_an_unsure_ranking_gives_a_bare_name_its_surest_object():
+    group, one, other, small = [0, 0, 9, 9], [0, 0, 4, 4], [5, 5, 9, 9], [7, 0, 8, 1]
+    sure, unsure, objects = [0.6, 0.3, 0.1], [0.4, 0.35, 0.25], [-1.0, -2, 1]
+    outputs = Outputs(
+        torch.tensor([group, one, other]).float().expand(3, -1, -1),
+        torch.tensor([unsure, sure, unsure]).log(),
+        torch.full((3,), torch.inf),
+        objects=Instances(
+            torch.tensor([one, group, small]).float().expand(3, -1, -1),
+            torch.tensor([objects, objects, [-torch.inf] * 3]),  # the last says more than a name
+        ),
+    )
+    assert decode(outputs).boxes[:, 0].tolist() == [group] * 3
+    calibration = Calibration(unsure=0.5, support=(0.5, 2))
+    answers = decode(outputs, False, calibration, 2, distinct=True)
+    assert answers.boxes.tolist() == [[small, group], [group, one], [group, one]]
+    assert answers.boxes[:, :1].equal(decode(outputs, False, calibration).boxes)
+    best = (torch.tensor([0.4, 0.6, 0.4]).logit() + torch.tensor([2.5, -3.5, 0])).sigmoid()
+    torch.testing.assert_close(
+        answers.scores.T, torch.stack([best, best * torch.tensor([1, 0.5, 0.875])])
+    )
 
 
 def test_foreign_phrases_come_from_the_same_data_set_and_name_something_else():

@@ -64,6 +64,17 @@ def test_free_text_alone_leaves_detection_to_the_detector(trained_reader, tiny_d
     assert cite.load(trained_reader[1]).detect(photo, PHRASES, 0.01) == bare != []
 
 
+def test_a_name_that_it_never_learned_is_left_to_the_detector(taught, tiny_detectors, photo):
+    model, bare = cite.load(taught).model, cite.load(tiny_detectors["owlvit"], precision="float32")
+    model.config.classes, model.config.detected = [], model.config.classes  # as from a mixture
+    new, learned = ["a shark", "sharks"], ["a red disc", "discs", "the leftmost shark"]
+    found = cite.Grounder(model).detect(photo, new + learned, 0.01)
+    for phrase in new + learned:
+        own = [hit.score for hit in found if hit.phrase == phrase]
+        untrained = bare.detect(photo, phrase, 0.01).scores.tolist()
+        assert own and (own == pytest.approx(untrained, abs=1e-3)) == (phrase in new)
+
+
 def test_phrases_do_not_disturb_each_other(trained_reader, taught, photo):
     for grounder in map(cite.load, (trained_reader[1], taught)):
         encoded = grounder.encode(photo)
@@ -148,6 +159,9 @@ def test_onnx_reads_as_the_package(taught, photo, tmp_path, monkeypatch):
 
     monkeypatch.setattr("cite.features.detector.stretched", as_pillow)
     model, picture = cite.load(taught, "cpu").model, Image.open(photo)
+    model.config.calibration = model.config.calibration.model_copy(
+        update={"unsure": 0.9, "support": (0.5, 0.5)}
+    )
     phrases = [*PHRASES, "bb7 on the left . the red discs not on a square"]
 
     def assert_same(portable):
@@ -169,7 +183,7 @@ def test_onnx_reads_as_the_package(taught, photo, tmp_path, monkeypatch):
             shutil.copy(weights, path.parent)
 
     monkeypatch.setattr("cite.export.onnx_graphs._write", copy)
-    model.config.classes, model.config.scripts = [], ["LATIN"]
+    model.config.classes, model.config.scripts, model.config.detected = [], ["LATIN"], ["bb7"]
     export_onnx(model, tmp_path / "free")
     assert_same(portable := OnnxGrounder(tmp_path / "free"))
     with pytest.raises(ValueError, match="CJK"):

@@ -95,7 +95,9 @@ def test_real_photos_in_each_format(real_data, tmp_path, write):
 
 def test_the_real_coco_folder_trains(real_data, run, on_detector):
     for recipe in (["recipe=demo", "trainer.max_epochs=1"], on_detector):
-        metrics, _ = run("dataset=coco", f"dataset.root={real_data / 'coco'}", *recipe)
+        metrics, _ = run(
+            "dataset=coco", f"dataset.root={real_data / 'coco'}", "dataset.train_photos=10", *recipe
+        )
         assert (
             metrics["split"] == "val"
             and metrics["images"] >= 48

@@ -89,13 +89,15 @@ def test_run_folders_are_reported_exported_and_known_as_finished(capsys):
             cite.train(None, *settings(name), run_dir=f"finished/{name}")
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 5])
 def test_a_model_of_a_later_format_lacks_only_what_has_a_default(version, tmp_path):
     grounder, photo = cite.load("finished/detector"), "data/flickr30k-images/test0.jpg"
     grounder.model.save(tmp_path / "model")
     path = tmp_path / "model/config.json"
     config = json.loads(path.read_text()) | {"format_version": version}
-    del config["calibration"]["power"]
+    del config["detected"], config["calibration"]["unsure"], config["calibration"]["support"]
+    if version < 4:
+        del config["calibration"]["power"]
     if version == 2:
         for key in ("classes", "detection", "detail", "has_base"):
             del config[key]

@@ -4,6 +4,7 @@ import html
 import os
 import signal
 import tempfile
+import warnings
 from argparse import Namespace
 from functools import lru_cache
 from typing import Any
@@ -76,6 +77,8 @@ def run(options: Namespace) -> None:
         signal.signal(getattr(signal, name), signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="cite-demo-") as uploads:
         os.environ.update(GRADIO_ANALYTICS_ENABLED="False", GRADIO_TEMP_DIR=uploads)
+        # Such as FastAPI's, of the way that Gradio calls it, which no user can mend.
+        warnings.filterwarnings("ignore", module="gradio")
         gradio = import_extra("gradio", "cite demo", "demo")
         grounder = load(options.checkpoint, options.device)
         grounder.model.source.prepare()

@@ -110,6 +110,7 @@ class WordsGraph(Answering):
         shown: Tensor,
         subject: Tensor,  # (1,) into the shown
         is_plain: Tensor,
+        names_one: Tensor,
         boxes: Tensor,
         features: Tensor,
     ) -> tuple[Tensor, ...]:
@@ -123,9 +124,8 @@ class WordsGraph(Answering):
         assigned = with_roles(prompts.embeddings[subject], marks.any(0, keepdim=True))
         network, scene = self.network, self.network.look(query)
         answer = network.answer(scene, tokens, query.photo_of, network.assigner(assigned, [""])[0])
-        best = decode(
-            network.outputs_of(query, answer, query.photo_of), self.votes, self.calibration
-        )
+        outputs = network.outputs_of(query, scene, answer, query.photo_of, names_one[None])
+        best = decode(outputs, self.votes, self.calibration)
         named = network.detect(scene, query.photo_of, subject)[1]
         logits = named.where(is_plain, fitting_objects(answer))[0]
         return best.boxes[0, 0], best.scores[0], best.presence, logits, scene.boxes[0]
@@ -190,6 +190,8 @@ def export_onnx(model: Model, folder: Path) -> None:
             "replaced_characters": {code: chr(to) if to else "" for code, to in INVISIBLE.items()},
             "threshold": model.config.calibration.threshold,
             "detection": model.for_detection.detection.model_dump(),
+            "detected": model.config.detected,
+            "untrained": {"detection": model.zero_shot.detection.model_dump()},
             "reads_words": bool(model.words),
             "reader_detects": bool(model.words and model.config.detection),
             "scripts": model.config.scripts,
@@ -216,6 +218,7 @@ def _write_words(owl: Owl, model: Model, regions: dict[str, Tensor], path: Path)
         "shown": torch.arange(3),
         "subject": torch.tensor([0]),
         "is_plain": torch.tensor(True),
+        "names_one": torch.tensor(True),
     }
     outputs = [*ANSWER, "candidates"]
     _write(WordsGraph(owl, model), inputs | regions, outputs, path, spellings=2, words=1, shown=1)

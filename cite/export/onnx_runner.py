@@ -23,7 +23,7 @@ from tokenizers import Tokenizer
 from cite.layouts import Placed
 from cite.reading import GAPS, names_in, noun_of, plain_name, read, spellings
 from cite.selecting import LEFT_OUT, Selection, Selector
-from cite.wordings import Wordings, as_caption, is_plural, separate_phrases, unreadable
+from cite.wordings import Wordings, as_caption, is_plural, names_one, separate_phrases, unreadable
 
 
 class Answer(NamedTuple):
@@ -52,6 +52,7 @@ class OnnxGrounder:
         self.phrase_graph = InferenceSession(folder / "phrase.onnx")
         self.nms_graph = InferenceSession(folder / "nms.onnx")
         self.words_graph = settings["reads_words"] and InferenceSession(folder / "words.onnx")
+        self.detected = settings["detected"] and Wordings(settings["detected"])
         self.taught = [
             (
                 own,
@@ -85,15 +86,13 @@ class OnnxGrounder:
         photo, phrases = _upright(photo), list(dict.fromkeys(_separated(phrases) or classes))
         if not phrases:
             raise ValueError("This model has no classes of its own. Say what to find.")
-        return [
-            {
-                "phrase": phrase,
-                "box": (answer.candidates[row] * (photo.size * 2)).tolist(),
-                "score": _probabilities(answer.logits, answer.settings)[row].item(),
-            }
-            for phrase, answer in zip(phrases, self._answers(photo, phrases, True), strict=True)
-            for row in self._objects(answer, threshold)
-        ]
+        hits = []
+        for phrase, answer in zip(phrases, self._answers(photo, phrases, True), strict=True):
+            boxes = (answer.candidates * (photo.size * 2)).tolist()
+            scores = _probabilities(answer.logits, answer.settings).tolist()
+            rows = self._objects(answer, threshold)
+            hits += [{"phrase": phrase, "box": boxes[row], "score": scores[row]} for row in rows]
+        return hits
 
     def _objects(self, answer: Answer, threshold: float | None = None) -> np.ndarray:
         """Into the candidates."""
@@ -155,6 +154,7 @@ class OnnxGrounder:
         }
         arrays = {name: np.array(values, np.int64) for name, values in inputs.items()}
         arrays["is_plain"] = np.array(bool(plain_name(text)))
+        arrays["names_one"] = np.array(names_one(text))
         answer = _answer(graph.run(None, arrays | regions), regions, settings)
         return answer._replace(has_groups=is_plural(noun_of(text)))
 
@@ -174,10 +174,14 @@ class OnnxGrounder:
     def _general(self, text: str, regions: dict[str, np.ndarray], detecting: bool) -> Answer:
         if reason := unreadable(text, self.settings["scripts"]):
             raise ValueError(reason)
-        if self.settings["reader_detects" if detecting else "reads_words"]:
+        if not detecting and not self.words_graph:
+            return _answer(self._read(text, regions)[:-1], regions, self.settings)
+        is_new = self.detected and self.detected.lacks(text)
+        if not detecting or (self.settings["reader_detects"] and not is_new):
             return self._read_words(self.words_graph, text, regions, self.settings)
-        outputs = self._read(as_caption(text) if detecting else text, regions)
-        return _answer(outputs[:-1], regions, self.settings)
+        return _answer(
+            self._read(as_caption(text), regions)[:-1], regions, self.settings["untrained"]
+        )
 
     def _taught(
         self,
@@ -197,7 +201,7 @@ class OnnxGrounder:
             if selector:
                 if graph not in found:
                     found[graph] = graph.run(None, _copies(photo, own) | regions)
-                selection = (match.described and selector.parse(text)) or Selection([match.place])
+                selection = match.selection or Selection([match.place])
                 chosen = self._selected(selection, found[graph], own, detecting or match.plural)
                 return _of_class(*chosen, own)._replace(plural=match.plural)
             if own["reads_words"]:

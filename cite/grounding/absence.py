@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cite import ranks
 from cite.datasets import Phrase, Sample
@@ -13,7 +14,8 @@ from cite.grounding.calibration import fit_best_boxes, fit_calibration, labelled
 from cite.grounding.metrics import top_hits
 from cite.grounding.routing import Grounded
 from cite.grounding.saved import Model
-from cite.model import Answers, Calibration, Queries, decode
+from cite.model import Answers, Calibration, Outputs, Queries, decode
+from cite.model.decoding import support_of
 from cite.pipeline.batches import MAX_PHOTOS as BATCH_PHOTOS
 from cite.pipeline.batches import FeatureSplit, build_queries
 from cite.reading import noun_of
@@ -21,6 +23,8 @@ from cite.words import foreign_phrases
 
 FOREIGN_PHRASES = 6  # for each photo
 USUAL_ODDS = 30  # people mostly ask for what is there
+UNSURE = 0.5  # so a ranking defers where its best box is likelier wrong than right
+DEFERRING_COST = 0.005  # of val's accuracy, at most
 MAX_PHOTOS = 1000  # of each data set
 
 type Own = Sequence[tuple[Any, bool]]  # what a model says of each phrase, and whether it is present
@@ -79,19 +83,28 @@ def opinions(
 def calibrate(model: Model, val: FeatureSplit) -> Calibration | None:
     """Of the model's own network. It takes phrases that are present and some that are not."""
 
-    def ask(queries: Queries) -> list[tuple[float, float, bool]]:
-        outputs = model.outputs(queries)
+    def best_boxes(outputs: Outputs, targets: Tensor, unsure: float) -> Tensor:
         certain = outputs._replace(presence=torch.full_like(outputs.presence, torch.inf))
-        best = decode(certain, model.network.votes()).cpu()
-        columns = outputs.presence, best.scores[:, 0], top_hits(best, queries.targets)
-        return list(zip(*(column.tolist() for column in columns), strict=True))
+        best = decode(certain, model.network.votes(), Calibration(unsure=unsure))
+        hits = top_hits(best, targets.to(model.device))
+        columns = outputs.presence, best.scores[:, 0], hits, support_of(best.boxes, outputs)
+        return torch.column_stack(columns)
+
+    def ask(queries: Queries) -> list:
+        outputs = model.outputs(queries)
+        ways = [best_boxes(outputs, queries.targets, unsure) for unsure in (0, UNSURE)]
+        return torch.stack(ways, dim=2).tolist()
 
     present, absent = opinions(ask, val)
     if not len(present) or not len(absent):
         return None
-    logits, probabilities, hits = present.T
-    of_boxes = fit_best_boxes(probabilities, hits > 0)
-    return fit_calibration(logits, absent[:, 0]).model_copy(update=of_boxes | {"odds": USUAL_ODDS})
+    # It pays on photos unlike val's, so it need not gain on val.
+    ranked, deferring = present[:, 2].mean(0)
+    defers = bool(present[:, 3].any() and deferring >= ranked - DEFERRING_COST)
+    logits, probabilities, hits, *support = present[..., int(defers)].T
+    fitted = fit_best_boxes(probabilities, hits > 0, np.column_stack(support))
+    fitted |= {"odds": USUAL_ODDS, "unsure": UNSURE * defers}
+    return fit_calibration(logits, absent[:, 0, 0]).model_copy(update=fitted)
 
 
 def verdicts(answers: Answers) -> list[tuple[float, bool]]:

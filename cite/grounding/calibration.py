@@ -1,5 +1,7 @@
 """Fit the probability that a phrase is in a photo, or that a box is right, and its threshold."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -10,6 +12,7 @@ SMALLEST_SLOPE = 1e-3  # probabilities must keep the order of the logits
 # Where val leaves a wide choice of thresholds: the logit to prefer, and how far to keep from val's.
 USUAL_CUT, MARGIN = -2.0, 0.5
 ACCURACIES, POWERS = (0.01, 0.999), (0.01, 8)
+SUPPORT_PRIOR = 2  # keeps its weights near zero where val has few bare names
 
 
 def fit_calibration(present: np.ndarray, absent: np.ndarray) -> Calibration:
@@ -31,19 +34,24 @@ def fit_calibration(present: np.ndarray, absent: np.ndarray) -> Calibration:
     return Calibration(slope=slope, intercept=intercept, threshold=float(cuts[best] + below) / 2)
 
 
-def fit_best_boxes(probabilities: np.ndarray, hits: np.ndarray) -> dict[str, float]:
-    """The likeliest `accuracy` and `power`, for a network's probabilities of its best boxes."""
+def fit_best_boxes(
+    probabilities: np.ndarray, hits: np.ndarray, support: np.ndarray
+) -> dict[str, Any]:
+    """The likeliest `accuracy`, `power` and `support`, for a network's best boxes."""
     from scipy.optimize import minimize
+    from scipy.special import log_expit, logit
 
     soft, probabilities = _softened(hits), probabilities.astype(float).clip(np.exp(LEAST_LOGIT), 1)
 
     def surprise(values: np.ndarray) -> float:
-        accuracy, power = values
-        scores = accuracy * probabilities**power
-        return -(soft * np.log(scores) + (1 - soft) * np.log1p(-scores)).mean()
+        (accuracy, power), weights = values[:2], values[2:]
+        odds = logit(accuracy * probabilities**power) + support @ weights
+        likelihood = (soft * log_expit(odds) + (1 - soft) * log_expit(-odds)).sum()
+        return (SUPPORT_PRIOR * weights @ weights - likelihood) / len(hits)
 
-    accuracy, power = minimize(surprise, [soft.mean(), 1], bounds=[ACCURACIES, POWERS]).x
-    return {"accuracy": float(accuracy), "power": float(power)}
+    bounds = [ACCURACIES, POWERS, (None, None), (0, None)]
+    accuracy, power, *weights = minimize(surprise, [soft.mean(), 1, 0, 0], bounds=bounds).x.tolist()
+    return {"accuracy": accuracy, "power": power, "support": tuple(weights)}
 
 
 def fit_detection(logits: np.ndarray, hits: np.ndarray, objects: int) -> BoxCalibration:

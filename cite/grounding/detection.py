@@ -18,7 +18,7 @@ from cite.grounding.average_precision import (
     judge_instances,
 )
 from cite.grounding.calibration import fit_detection
-from cite.grounding.routing import detect_queries
+from cite.grounding.routing import detect_queries, readers
 from cite.grounding.saved import Model
 from cite.model import BoxCalibration
 from cite.pipeline.batches import DETAILED_PHOTOS, FeatureSplit
@@ -74,11 +74,19 @@ class Detections:
         def judged(model: Model) -> list[list[Answered]]:
             return list(compress(judge_split(model, asked) + missed, listed))
 
-        own = model if model.config.classes else model.for_detection
+        spelling = {model.source.canonical(name): name for name in chain(*names.values())}
+        detectors = [
+            reader.model
+            for reader in readers(model, [*spelling], asked.phrases.features([*spelling]), True)
+        ]
+        own = next((one for one in detectors if one is model), detectors[0])
         found, baseline = judged(model), None
         if Can.SCORE_REGIONS in model.source.can:
-            baseline = found if own is model.zero_shot else judged(model.zero_shot)
-        spelling = {model.source.canonical(name): name for name in chain(*names.values())}
+            baseline = (
+                found
+                if all(one is model.zero_shot for one in detectors)
+                else judged(model.zero_shot)
+            )
         bare = [sample._replace(phrases=[]) for sample in compress(samples, listed)]
         return cls(bare, found, baseline, spelling, own.detection.threshold)
 

@@ -67,9 +67,11 @@ class Prompter:
         """No word is passed over in silence."""
         for reason in self.refusals(prompts).values():
             raise CiteError(reason)
-        general = self.model.general.for_detection if detecting else self.model.general
+        general = self.model.general
         for text in (prompt for prompt in prompts if isinstance(prompt, str)):
-            unread = general.unread_words(general.source.canonical(text), detecting)
+            canonical = general.source.canonical(text)
+            reader = general.detector_of(canonical) if detecting else general
+            unread = reader.unread_words(canonical, detecting)
             if unread and not self.readers([text], detecting)[0].match:
                 log.warning(f"This model cannot read {' '.join(unread)[:200]!r} in {text[:60]!r}.")
 

@@ -33,7 +33,7 @@ class Reader(NamedTuple):
 def readers(model: Model, texts: Sequence[str], phrases: Phrases, detecting: bool) -> list[Reader]:
     """For canonical phrases and their features."""
     if not model.config.classes:
-        return [Reader(model.for_detection if detecting else model)] * len(texts)
+        return [Reader(model.detector_of(text) if detecting else model) for text in texts]
     others = readers(model.base or model.zero_shot, texts, phrases, detecting)
     matches = model.vocabulary.match(texts, phrases)
     return [Reader(model, m) if m else other for m, other in zip(matches, others, strict=True)]
@@ -68,12 +68,8 @@ def routes(model: Model, queries: Queries, detecting: bool) -> Iterator[Route]:
         is_own = torch.tensor([reader.model is own for reader in found])
         rows = is_own[queries.phrase_of].nonzero()[:, 0]
         part = queries if len(rows) == len(queries) else queries.select(rows)
-        selections = {}
-        if own.config.classes and (selector := own.vocabulary.selector):
-            for query, phrase in enumerate(part.phrase_of.tolist()):
-                match = found[phrase].match
-                if selection := match and match.described and selector.parse(part.texts[phrase]):
-                    selections[query] = selection
+        matches = enumerate(found[phrase].match for phrase in part.phrase_of.tolist())
+        selections = {query: m.selection for query, m in matches if m and m.selection}
         if own.config.classes and own.words:
             texts = [
                 own.vocabulary.texts[match.place]

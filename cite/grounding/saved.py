@@ -44,9 +44,9 @@ from cite.storage import (
     write_tensors,
 )
 from cite.tiles import NO_DETAIL, USUAL_TILES, Detail
-from cite.wordings import as_caption
+from cite.wordings import Wordings, as_caption
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 LATIN = ["LATIN"]
 CONFIG, WEIGHTS, TEXT_STATE = "config.json", "weights.safetensors", "text.safetensors"
 BASE = "base"  # the folder of the model that answers the phrases which this one was not taught
@@ -93,6 +93,9 @@ class ModelConfig(Settings):
     expressions: bool = False  # whether it also answers phrases whose subject is such a class
     scripts: list[str] | None = None  # those that it reads, if that is known
     detection: BoxCalibration | None = None  # if it has learned to detect
+    # The classes that a network for free text learned that from. Its corrections do not carry over
+    # to other things, so the untrained detector finds those.
+    detected: list[str] | None = None
     detail: Detail = NO_DETAIL
     has_base: bool = False  # if not, the untrained detector answers other phrases
     training: dict[str, Any] = Field(default_factory=dict)  # where the model came from
@@ -171,6 +174,15 @@ class Model:
         """From free text alone, a network learns which box is meant, and not which are objects."""
         has_detector = Can.SCORE_REGIONS in self.source.can
         return self.zero_shot if has_detector and not self.config.detection else self
+
+    def detector_of(self, text: str) -> Model:
+        """The one that detects a canonical phrase."""
+        is_new = self._detected and self._detected.lacks(text)
+        return self.zero_shot if is_new else self.for_detection
+
+    @cached_property
+    def _detected(self) -> Wordings | None:
+        return Wordings(self.config.detected) if self.config.detected else None
 
     @property
     def general(self) -> Model:

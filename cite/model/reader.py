@@ -36,7 +36,7 @@ from cite.model.tokens import SentenceEncoder, Tokens, role_marks, summed
 from cite.model.zero_shot import NOTHING, detector_logits
 from cite.phrases import Phrases
 from cite.reading import COLOURS, GAP, ROLE_COUNT, noun_of, plain_name
-from cite.wordings import is_plural
+from cite.wordings import is_plural, names_one
 
 TOKEN_WIDTH, MESSAGE_WIDTH = 64, 48
 LANDMARKS = 8  # the best boxes of each token
@@ -275,14 +275,23 @@ class ReaderNetwork(RerankerNetwork):
         return answer, pair_of, concepts.logits
 
     def forward(self, queries: Queries) -> Outputs:
-        answer, pair_of, _ = self._answer(queries, self.look(queries))
-        return self.outputs_of(queries, answer, pair_of)
+        scene = self.look(queries)
+        answer, pair_of, _ = self._answer(queries, scene)
+        named = pair_of.new_tensor(list(map(names_one, queries.texts)))[queries.phrase_of]
+        return self.outputs_of(queries, scene, answer, pair_of, named.bool())
 
-    def outputs_of(self, queries: Queries, answer: Answer, pair_of: Tensor) -> Outputs:
+    def outputs_of(
+        self, queries: Queries, scene: Scene, answer: Answer, pair_of: Tensor, named: Tensor
+    ) -> Outputs:
+        """`named` (Q,) is `names_one` of each query."""
         outputs = self.outputs(
             queries, answer.gist[pair_of], answer.ranking, answer.presence, pair_of
         )
-        return outputs._replace(fit=answer.coloured[pair_of])
+        objects = Instances(
+            scene.boxes[queries.photo_of] * queries.frames(),
+            answer.subject.objects[pair_of].where(named[:, None], -torch.inf),
+        )
+        return outputs._replace(fit=answer.coloured[pair_of], objects=objects)
 
     def instances(self, queries: Queries) -> Instances:
         """A photo at a time, since their numbers of tiles differ."""

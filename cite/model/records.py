@@ -171,6 +171,8 @@ class Outputs(NamedTuple):
     presence: Tensor  # (Q,): the logit of the phrase being in the photo
     caption_logits: Tensor | None = None  # as `logits`, from a network that has read a caption
     fit: Tensor | None = None  # (Q,): added to `logits`, for a best box that looks wrong
+    # For a query that only names one object, what the network would detect; -inf for the others.
+    objects: Instances | None = None
 
     def with_captions(self) -> Outputs:
         return self if self.caption_logits is None else self._replace(logits=self.caption_logits)

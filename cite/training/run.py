@@ -1,6 +1,7 @@
 """One run, from photos and annotations to a saved model and its test accuracy."""
 
 import logging
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -116,6 +117,7 @@ def _calibrate(model: Model, val: FeatureSplit, listed: Classes, detects: bool) 
     names = dict.fromkeys(val.photos.samples.origins, config.classes) if config.classes else listed
     if names and len(asked := val if detects else asking_classes(val, names)):
         config.detection, config.calibration = BoxCalibration(), Calibration()
+        config.detected = None if config.classes else [*dict.fromkeys(chain(*listed.values()))]
         config.detection = calibrate_detection(model, asked)
     presence = None if detects else calibrate(model, val)
     of_boxes = config.detection.model_dump(exclude={"gap", "first"}) if config.detection else {}
