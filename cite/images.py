@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from heapq import heappop, heappush
 from os import PathLike
 from pathlib import Path
 
@@ -61,16 +62,29 @@ def photo_size(path: str | PathLike[str]) -> Size:
 
 
 def photo_files(folder: str | PathLike[str]) -> Iterator[os.DirEntry[str]]:
-    """The photos in and under a folder, but for hidden ones and those behind a linked folder."""
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name.startswith("."):
-                continue
-            if entry.is_dir(follow_symlinks=False):
-                with suppress(PermissionError):  # such as a disk's lost+found
-                    yield from photo_files(entry.path)
-            elif entry.name.lower().endswith(SUFFIXES) and entry.is_file():
-                yield entry
+    """The photos in and under a folder, but for hidden ones.
+
+    Links are followed. A folder is read once, by the path that has the fewest of them.
+    """
+    waiting, seen = [(0, os.fspath(folder))], set()
+    while waiting:
+        links, path = heappop(waiting)
+        if (real := os.path.realpath(path)) in seen:
+            continue
+        seen.add(real)
+        try:
+            with os.scandir(path) as entries:
+                shown = [entry for entry in entries if not entry.name.startswith(".")]
+        except PermissionError:  # such as a disk's lost+found
+            if len(seen) == 1:
+                raise
+            continue
+        for entry in shown:
+            with suppress(OSError):  # a link that leads only to itself
+                if entry.is_dir():
+                    heappush(waiting, (links + entry.is_symlink(), entry.path))
+                elif entry.name.lower().endswith(SUFFIXES) and entry.is_file():
+                    yield entry
 
 
 def photos_in(folder: Path) -> list[Path]:

@@ -45,7 +45,7 @@ class Phrases:
         return Phrases(change(self.embeddings), change(self.keys), change(self.words))
 
     def to(self, device: torch.device) -> Phrases:
-        return self.map(lambda values: values.to(device, non_blocking=True))
+        return self.map(lambda values: values.to(device, non_blocking=device.type == "cuda"))
 
     def pin_memory(self) -> Phrases:
         return self.map(Tensor.pin_memory)

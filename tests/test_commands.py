@@ -111,6 +111,7 @@ def test_ground_a_photo(trained, shapes_root, tmp_path, capsys):
     assert Image.open(tmp_path / "out.png").tobytes() != Image.open(photo).tobytes()
     for arguments, message in [
         ([photo, ""], "is empty"),
+        ([photo, photo, "red"], "is a photo, and no phrase"),
         (["absent.jpg", "red"], "does not exist"),
         ([photo, "red", "--out", photo], "write over"),
         ([photo, "red", "--top", "0"], "at least 1"),

@@ -98,3 +98,18 @@ def test_pycocotools_loads_the_predictions(trained, predictions, tmp_path):
         ]
     )
     assert json.loads((tmp_path / "own/results.json").read_text())[0]["image_id"] == 501
+
+
+def test_a_photo_whose_id_is_its_file_keeps_that_name(tmp_path):
+    rows = [
+        {"image": name, "phrase": "a", "box": [0, 0, 1, 1], "score": 1}
+        for name in ("p.jpg", "p.png")
+    ]
+    (tmp_path / "predictions.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    main(["export", str(tmp_path / "out"), "--coco", str(tmp_path)])
+    images = json.loads((tmp_path / "out/annotations.json").read_text())["images"]
+    assert images == [{"id": 1, "file_name": "p.jpg"}, {"id": 2, "file_name": "p.png"}]
+    assert [row["image_id"] for row in json.loads((tmp_path / "out/results.json").read_text())] == [
+        1,
+        2,
+    ]

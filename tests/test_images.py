@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageCms, ImageOps
 
 from cite.errors import PhotoError
-from cite.images import photo_size, read_photo
+from cite.images import photo_size, photos_in, read_photo
 
 UNDO = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -135,3 +135,19 @@ def test_a_camera_tag_of_the_wrong_type_does_no_harm(clean, tmp_path):
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
     clean.transpose(UNDO[6]).save(tmp_path / "photo.png", exif=exif)
     assert distance(read_photo(tmp_path / "photo.png"), clean) == 0
+
+
+def test_linked_folders_are_read_once(tmp_path):
+    folder = tmp_path / "photos"
+    for name in ("photos/own/a.jpg", "elsewhere/b.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    links = {
+        "linked": "../elsewhere",
+        "linked/back": "../photos",
+        "alias": "own",
+        "self.jpg": "self.jpg",
+    }
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
+    assert photos_in(folder) == [folder / "linked/b.jpg", folder / "own/a.jpg"]

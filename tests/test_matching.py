@@ -1,5 +1,7 @@
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -305,3 +307,18 @@ def test_older_weights_are_read_as_tensors_and_never_run(tmp_path):
     with pytest.raises(CiteError, match="Cannot load"):
         load_encoder(folder, Runtime(), "float32").texts(["a"])
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_index_is_not_mapped_when_it_is_replaced(matcher, photo, tmp_path, monkeypatch):
+    (folder := tmp_path / "photos").mkdir()
+    shutil.copy(photo, folder / "a.jpg")
+    cite.PhotoIndex(folder, matcher)
+    shutil.copy(photo, folder / "b.jpg")
+    mapped = []
+    monkeypatch.setattr(
+        "cite.matching.search.write_tensors",
+        lambda path, _: mapped.append(str(path) in Path("/proc/self/maps").read_text()),
+    )
+    cite.PhotoIndex(folder, matcher)
+    assert mapped == [False]

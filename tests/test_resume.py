@@ -80,6 +80,8 @@ def test_a_run_stopped_after_its_last_epoch_trains_no_more(repeatable, left_alon
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
         patch.setattr(training_run, stage, die)
         train(overrides, tmp_path)
+    with pytest.raises(CiteError, match="photos or phrases have changed"):
+        training_run.train(experiment(*overrides, "dataset.train_photos=39"), tmp_path)
     assert train(overrides, tmp_path)["resumed_from_epoch"] == 5
     assert outcome(tmp_path) == outcome(left_alone[1])
 
@@ -132,6 +134,14 @@ def test_ctrl_c_reaches_the_caller(repeatable, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         train(repeatable, tmp_path)
     assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_sigterm_is_a_failure_that_says_how_to_continue(repeatable, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        GroundingModule, "on_train_batch_end", lambda *_: signal.raise_signal(signal.SIGTERM)
+    )
+    with pytest.raises(CiteError, match=f"SIGTERM.*run_dir={tmp_path}"):
+        train(repeatable, tmp_path)
 
 
 def test_a_real_kill(repeatable, run, tmp_path):

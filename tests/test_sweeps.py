@@ -139,3 +139,13 @@ def test_every_job_of_a_preset_is_valid(study):
     ]
     distinct = {repr((job.architecture, job.assignment, job.source)) for job in jobs}
     assert len(distinct) >= len(jobs) - 1 > 0  # two lists may both hold the default
+
+
+def test_runs_on_other_data_are_no_seeds_of_one_row(trained, tmp_path, capsys):
+    for name in "abc":
+        path = shutil.copytree(trained[1], tmp_path / name) / "model/config.json"
+    config = json.loads(path.read_text())
+    config["training"]["data"] = config["training"]["data"][::-1]
+    path.write_text(json.dumps(config))
+    main(["report", str(tmp_path), "--json"])
+    assert sorted(row["seeds"] for row in json.loads(capsys.readouterr().out)["systems"]) == [1, 2]

@@ -188,3 +188,18 @@ def test_fast_detector_matches_float32(tiny_detectors, photo, precision):
     assert F.cosine_similarity(wanted.features.float(), found.features.float()).mean() > 0.99
     torch.testing.assert_close(found.boxes, wanted.boxes, atol=2, rtol=0)
     assert not torch.equal(found.features, wanted.features) and plain.identity() != fast.identity()
+
+
+@pytest.mark.parametrize(("name", "kept"), [("vgg11", "features.0"), ("resnet10t", "layer")])
+def test_weights_under_other_names_are_refused(photo, tmp_path, name, kept):
+    with torch.device("meta"):
+        shapes = timm.create_model(name).state_dict()
+    weights = {
+        key: torch.zeros(value.shape) for key, value in shapes.items() if key.startswith(kept)
+    }
+    torch.save(weights | {"conv1_2.weight": torch.ones(1)}, tmp_path / "caffe.pth")
+    encoder = REGION_ENCODERS.build(
+        {"name": "timm", "model": name, "weights": tmp_path / "caffe.pth"}
+    )
+    with pytest.raises(CiteError, match=r"Cannot load .*caffe\.pth"):
+        encoder.encode(photo, torch.tensor(OBJECTS))

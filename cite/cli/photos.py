@@ -12,7 +12,7 @@ from cite.errors import CiteError, PhotoError
 from cite.grounding.examples import Example
 from cite.grounding.questions import Prompt, check_tiles
 from cite.grounding.results import Hit, Hits
-from cite.images import photo_size, photos_in
+from cite.images import SUFFIXES, photo_size, photos_in
 from cite.tiles import USUAL_TILES
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,12 @@ WITH_BOX = re.compile(r"(.+):([^:/\\]*,[^:/\\]*)", re.DOTALL)
 
 
 def prompts_of(options: Namespace) -> list[Prompt]:
+    for phrase in options.phrases:  # as the shell makes of photos/*.jpg
+        if phrase.lower().endswith(SUFFIXES) and Path(phrase).is_file():
+            raise CiteError(
+                f"{phrase} is a photo, and no phrase. For several photos, give their folder. "
+                "To find things like the one in it, use --example."
+            )
     return [*options.phrases, *map(parse_example, options.example)]
 
 

@@ -9,6 +9,7 @@ from cite.datasets.files import expecting, read_json
 from cite.errors import CiteError
 from cite.export.folder import new_folder
 from cite.grounding.run_folder import PREDICTIONS
+from cite.images import SUFFIXES
 from cite.words import normalise
 
 Record = dict[str, Any]
@@ -24,7 +25,8 @@ def export_coco(run: Path, folder: Path, annotations: Path | None) -> None:
         files = {} if annotations else {"annotations.json": _ground_truth(records)}
     with expecting(annotations):
         truth = read_json(annotations) if annotations else files["annotations.json"]
-        images = {_stem(image["file_name"]): image["id"] for image in truth["images"]}
+        named = {image["file_name"].replace("\\", "/"): image["id"] for image in truth["images"]}
+        images = {_stem(name): number for name, number in named.items()} | named
         categories = {_name(entry["name"]): entry["id"] for entry in truth["categories"]}
 
     results = {}  # a phrase that several captions repeat is one detection
@@ -65,8 +67,7 @@ def _ground_truth(records: list[Record]) -> Record:
             boxes[image, category, *_xywh(box)] = None
     return {
         "info": {},
-        # Predictions hold a photo's id, and not its file's type.
-        "images": [{"id": number, "file_name": f"{name}.jpg"} for name, number in images.items()],
+        "images": [{"id": number, "file_name": _file(name)} for name, number in images.items()],
         "categories": [{"id": number, "name": name} for name, number in categories.items()],
         "annotations": [
             {"id": number, "image_id": image, "category_id": category}
@@ -76,8 +77,13 @@ def _ground_truth(records: list[Record]) -> Record:
     }
 
 
+def _file(photo_id: str) -> str:
+    """In some formats, the id lacks the file's type."""
+    return photo_id if photo_id.lower().endswith(SUFFIXES) else f"{photo_id}.jpg"
+
+
 def _stem(file_name: str) -> str:
-    return file_name.replace("\\", "/").rpartition(".")[0] or file_name
+    return file_name.rpartition(".")[0] or file_name
 
 
 def _name(phrase: str) -> str:

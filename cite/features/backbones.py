@@ -1,6 +1,7 @@
 """Region features from a timm backbone, with one convolutional pass a photo."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cite.boxes import extent
-from cite.errors import CiteError, reason
+from cite.errors import CiteError, first_few, reason
 from cite.features.base import REGION_ENCODERS, RegionEncoder
 from cite.features.frozen import Frozen, freeze
 from cite.features.hub import Snapshot
@@ -100,9 +101,10 @@ class Backbone(RegionEncoder):
         try:
             source = {"file": str(weights), "custom_load": False}
             pretrained = not self.tuned
-            model = timm.create_model(
-                self.model, pretrained, pretrained_cfg_overlay=source, **options
-            )
+            with _loading_strictly(self.recipe.classifier or ()):
+                model = timm.create_model(
+                    self.model, pretrained, pretrained_cfg_overlay=source, **options
+                )
             network = FastRcnn(model) if self.is_vgg else PooledMap(model, self.grid)
             if self.tuned:
                 network.load_state_dict(read_tensors(self.tuned))
@@ -218,3 +220,23 @@ class PooledMap(nn.Module):
 
 def _on_map(unit_boxes: Tensor, feature_map: Tensor) -> Tensor:
     return unit_boxes * extent((feature_map.shape[3], feature_map.shape[2]), unit_boxes)
+
+
+@contextmanager
+def _loading_strictly(classifier: str | tuple[str, ...]) -> Iterator[None]:
+    """Where timm drops a classifier it checks no keys, and leaves missing layers random."""
+    missing: dict[str, None] = {}
+
+    def note(_: nn.Module, keys: Any) -> None:
+        missing.update({key: None for key in keys.missing_keys if not key.startswith(classifier)})
+
+    def watch(_: nn.Module, name: str, layer: nn.Module | None) -> None:
+        if layer is not None:
+            hooks.enter_context(layer.register_load_state_dict_post_hook(note))
+
+    with ExitStack() as hooks, nn.modules.module.register_module_module_registration_hook(watch):
+        yield
+    if missing:
+        raise CiteError(
+            f"it lacks {first_few(list(missing))}. Give the layers timm's or torchvision's names"
+        )

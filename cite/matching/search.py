@@ -68,6 +68,7 @@ class PhotoIndex:
         if entry := read_entry(self.path):
             self.names, self.directions = unpack_json(entry["names"]), entry["directions"]
             self.stamps = dict(zip(self.names, map(tuple, entry["stamps"].tolist()), strict=True))
+        del entry
         self.refresh()
 
     def refresh(self) -> None:
@@ -93,6 +94,7 @@ class PhotoIndex:
         self.names, self.stamps, self.unreadable = names, stamps, unreadable
         if changed:
             self.directions = torch.stack([rows[name] for name in names])
+            del rows  # Windows replaces no file that is still mapped
             entry = {"names": pack_json(names), "stamps": torch.tensor([stamps[n] for n in names])}
             write_tensors(self.path, entry | {"directions": self.directions})
 

@@ -153,7 +153,7 @@ class ByHash(Assigner):
     def forward(self, features: Tensor, texts: Sequence[str]) -> ConceptWeights:
         chosen = [int(digest(self.seed, text), 16) % self.concepts for text in texts]
         weights = F.one_hot(torch.tensor(chosen, dtype=torch.long), self.concepts).float()
-        return ConceptWeights(weights.to(features.device, non_blocking=True))
+        return ConceptWeights(weights.to(features.device, non_blocking=features.is_cuda))
 
 
 @ASSIGNMENTS.register("coarse")
@@ -211,7 +211,7 @@ class ByDictionary(Assigner):
         weights = torch.zeros(len(texts), self.concepts)
         for row, text in enumerate(texts):
             weights[row, self._look_up(text)] = 1
-        return ConceptWeights(weights.to(features.device, non_blocking=True))
+        return ConceptWeights(weights.to(features.device, non_blocking=features.is_cuda))
 
     def _look_up(self, text: str) -> list[int]:
         if text in self.table["phrases"]:

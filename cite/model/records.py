@@ -34,7 +34,7 @@ class _Movable:
         moved: dict[str, Any] = {}
         for name, value in vars(self).items():
             if isinstance(value, Tensor):
-                moved[name] = value.to(device, non_blocking=True)
+                moved[name] = value.to(device, non_blocking=device.type == "cuda")
             elif isinstance(value, Phrases):
                 moved[name] = value.to(device)
             elif value and isinstance(value, Sequence) and isinstance(value[0], Regions | Tensor):

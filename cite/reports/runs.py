@@ -17,6 +17,7 @@ from cite.grounding.run_folder import LOGS, METRICS, MODEL, PREDICTIONS, SETTING
 AXES = {"model.K": "K", "model.M": "M", "proposals.count": "Proposals"}
 # These make a system's name.
 NAMING = ("assign.name", "assign.penalty", "assign.hard", "assign.soft", "model.layout")
+DATA = "data"  # a digest of train and val, since one folder's name may have held several sets
 ASSIGNMENT_NAMES = {"kmeans": "k-means", "coarse": "coarse categories"}
 
 
@@ -112,6 +113,8 @@ def _read_run(folder: Path) -> Run:
                 "assign": config["assignment"],
             }.items():
                 settings |= {f"{group}.{key}": value for key, value in built.items()}
+            if data := config["training"].get("data"):
+                settings[DATA] = data[:6]
     metrics = read_json(folder / METRICS)
     with expecting(folder / METRICS):
         for key in ("split", "accuracy", "phrases", "by_category"):
@@ -132,6 +135,8 @@ def group_variants(runs: list[Run]) -> list[Variant]:
     variants = [Variant(runs) for runs in grouped.values()]
 
     shown = {*AXES, *NAMING, "seed", "assign.seed"}
+    if len({identity(variant.settings, DATA) for variant in variants}) == len(variants):
+        shown.add(DATA)  # the settings tell them all apart
     seen: dict[str, Counter[str]] = defaultdict(Counter)
     for variant in variants:
         for key, value in variant.settings.items():

@@ -62,10 +62,7 @@ class EachEpoch(Checkpoint):
 
     @cached_property
     def data(self) -> str:
-        return self._digest(None)
-
-    def _digest(self, fields: int | None) -> str:
-        return digest([digest(s.digests.tolist(), s.samples.digest(fields)) for s in self.splits])
+        return data_digest(self.splits)
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         trainer.save_checkpoint(self.path, weights_only=False)  # with the optimiser
@@ -76,9 +73,19 @@ class EachEpoch(Checkpoint):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["format_version"] > FORMAT_VERSION:
             raise CiteError(f"{self.path} is from a newer release. Upgrade CITE.")
-        data = self._digest(FIELDS_IN_FORMAT_1) if state["format_version"] == 1 else self.data
-        if state["data"] != data:
-            raise CiteError(
-                f"The photos or phrases have changed since {self.path} was written. "
-                "Put them back to continue that run, or choose another run_dir."
-            )
+        is_first = state["format_version"] == 1
+        if state["data"] != (
+            data_digest(self.splits, FIELDS_IN_FORMAT_1) if is_first else self.data
+        ):
+            raise data_changed(self.path)
+
+
+def data_digest(splits: Sequence[Photos], fields: int | None = None) -> str:
+    return digest([digest(s.digests.tolist(), s.samples.digest(fields)) for s in splits])
+
+
+def data_changed(since: Path) -> CiteError:
+    return CiteError(
+        f"The photos or phrases have changed since {since} was written. "
+        "Put them back to continue that run, or choose another run_dir."
+    )

@@ -12,7 +12,7 @@ from lightning.pytorch import loggers
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from cite import ranks
 from cite.errors import CiteError, missing_extra, reason
@@ -25,6 +25,8 @@ from cite.training.data import GroundingData
 from cite.training.module import GroundingModule
 from cite.training.schedule import Schedule
 from cite.training.settings import Experiment, LoggerName
+
+log = logging.getLogger(__name__)
 
 
 def build_trainer(experiment: Experiment, folder: Path) -> tuple[Trainer, Schedule]:
@@ -88,7 +90,7 @@ def fit(
     if isinstance(saver := trainer.checkpoint_callback, EachEpoch):
         saver.splits = train.photos, val.photos
         resume = ranks.on_main(lambda: saver.path if saver.path.exists() else None)
-    with redirect_stdout(sys.stderr), _passing_on_interrupts():
+    with redirect_stdout(sys.stderr), _passing_on_interrupts(trainer.default_root_dir):
         if not resume and (experiment.architecture.starts_well or is_trained):
             trainer.validate(module, data, verbose=False)
         trainer.fit(module, data, ckpt_path=resume)
@@ -98,12 +100,16 @@ def fit(
 
 
 @contextmanager
-def _passing_on_interrupts() -> Iterator[None]:
-    """Lightning answers Ctrl-C with a silent exit, which in a notebook asks to end the kernel."""
+def _passing_on_interrupts(folder: str) -> Iterator[None]:
+    """Lightning answers Ctrl-C and SIGTERM with a silent exit, the second with a status of 0."""
+    advice = f"To continue, repeat the command with run_dir={folder}"
     try:
         yield
+    except SIGTERMException:
+        raise CiteError(f"Training was stopped by SIGTERM. {advice}") from None
     except SystemExit as stop:
         if isinstance(stop.__context__, KeyboardInterrupt):
+            log.warning(advice)
             raise stop.__context__ from None
         raise
 

@@ -17,6 +17,7 @@ from cite.model import BoxCalibration, Calibration
 from cite.pipeline.batches import FeatureSplit
 from cite.pipeline.classes import Classes, asking_classes
 from cite.pipeline.splits import join_features
+from cite.training.checkpoints import data_changed, data_digest
 from cite.training.data import epoch_shares
 from cite.training.end_to_end import EndToEnd, with_pixels
 from cite.training.fit import build_trainer, fit
@@ -38,11 +39,15 @@ def train(experiment: Experiment, folder: Path) -> dict[str, Any]:
     trainer, schedule = build_trainer(experiment, folder)
     model, splits = prepare(experiment)
     was_saved = ranks.on_main((folder / MODEL).exists)
+    data = data_digest([splits["train"].photos, splits["val"].photos])
     if not was_saved:
+        model.config.training["data"] = data
         _fit_and_save(trainer, schedule, experiment, model, splits, folder)
 
     # From the saved folder, by the code of evaluate.py: what is reported is what was saved.
     model = load_model(folder / MODEL, experiment.cache.runtime(experiment.device))
+    if model.config.training.get("data", data) != data:  # models before 0.6 do not say
+        raise data_changed(folder / MODEL)
     summary = {key: v for key, v in model.config.training.items() if key in (*SUMMARY, "val_ap")}
     left_out = {
         name: {"missing": split.photos.skipped_images, "unreadable": len(split.photos.unreadable)}
