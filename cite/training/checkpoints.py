@@ -73,10 +73,8 @@ class EachEpoch(Checkpoint):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["format_version"] > FORMAT_VERSION:
             raise CiteError(f"{self.path} is from a newer release. Upgrade CITE.")
-        is_first = state["format_version"] == 1
-        if state["data"] != (
-            data_digest(self.splits, FIELDS_IN_FORMAT_1) if is_first else self.data
-        ):
+        fields = FIELDS_IN_FORMAT_1 if state["format_version"] == 1 else None
+        if state["data"] != data_digest(self.splits, fields):
             raise data_changed(self.path)
 
 
