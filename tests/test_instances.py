@@ -408,7 +408,8 @@ def test_which_labels_are_classes():
     assert are_classes([sample._replace(exhaustive=True) for sample in samples("a", "b")])
 
 
-def test_a_class_that_looks_like_a_list_is_detected_as_one(taught, photo):
-    wanted, renamed = cite.load(taught[1]).detect(photo).counts, cite.load(taught[1])
-    renamed.model.config.classes[0] = "red . disc"
-    assert renamed.detect(photo).counts == {"red . disc": wanted["red-disc"], "BB7": wanted["BB7"]}
+def test_a_class_that_looks_like_a_list_is_asked_as_one(taught):
+    grounder = cite.load(taught[1])
+    grounder.model.config.classes[0] = "red . disc"
+    assert grounder.prompts_to_detect(None) == ["red . disc", "BB7"]
+    assert grounder.prompts_to_detect("blue . disc") == ["blue", "disc"]

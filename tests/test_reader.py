@@ -67,7 +67,10 @@ def test_free_text_alone_leaves_detection_to_the_detector(trained_reader, tiny_d
 def test_a_name_that_it_never_learned_is_left_to_the_detector(taught, tiny_detectors, photo):
     model, bare = cite.load(taught).model, cite.load(tiny_detectors["owlvit"], precision="float32")
     model.config.classes, model.config.detected = [], model.config.classes  # as from a mixture
-    new, learned = ["a shark", "sharks"], ["a red disc", "discs", "the leftmost shark"]
+    new, learned = (
+        ["a shark", "sharks"],
+        ["a red disc", "red discs", "a small bb7", "the leftmost shark"],
+    )
     found = cite.Grounder(model).detect(photo, new + learned, 0.01)
     for phrase in new + learned:
         own = [hit.score for hit in found if hit.phrase == phrase]

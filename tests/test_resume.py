@@ -136,12 +136,15 @@ def test_ctrl_c_reaches_the_caller(repeatable, tmp_path, monkeypatch):
     assert signal.getsignal(signal.SIGINT) is handler
 
 
-def test_sigterm_is_a_failure_that_says_how_to_continue(repeatable, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        GroundingModule, "on_train_batch_end", lambda *_: signal.raise_signal(signal.SIGTERM)
-    )
-    with pytest.raises(CiteError, match=f"SIGTERM.*run_dir={tmp_path}"):
-        train(repeatable, tmp_path)
+def test_sigterm_is_a_failure_that_says_how_to_continue(repeatable, tmp_path):
+    overrides = [*repeatable, "trainer.max_epochs=99", "optim.patience=99", "run_dir=run"]
+    process = started("train.py", *overrides, cwd=tmp_path, logs=tmp_path)
+    while not (tmp_path / "run/last.ckpt").exists() and process.is_alive():
+        time.sleep(0.01)
+    process.terminate()
+    process.join()
+    last = (tmp_path / "stderr").read_text().splitlines()[-1]
+    assert process.exitcode == 1 and "SIGTERM" in last and f"run_dir={tmp_path / 'run'}" in last
 
 
 def test_a_real_kill(repeatable, run, tmp_path):
