@@ -24,7 +24,7 @@ test: .venv/installed-dev
 	"$(PYTHON)" -m venv --clear .venv
 
 .venv/installed: pyproject.toml .venv/pyvenv.cfg
-	$(BIN)/python -m pip install -e .
+	$(BIN)/python -m pip install -e ".[heic]"
 	touch $@
 
 .venv/installed-dev: pyproject.toml .venv/pyvenv.cfg

@@ -96,7 +96,7 @@ def plain_extraction(root, counts, folder):
 def at_the_papers_sizes(root, count):
     loop = ["trainer.max_epochs=1", "trainer.limit_val_batches=0"]
     run = experiment(root, *SETTINGS, *loop, f"dataset.train_photos={count}")
-    return run, *prepare(run)
+    return run, *prepare(run)[:2]
 
 
 def fill_cache(root, _):

@@ -65,7 +65,7 @@ def main(root, *methods):
         train, epochs, seeds = METHODS[name]
         for seed in range(seeds):
             run = experiment(root, *SETTINGS, f"trainer.max_epochs={epochs}", f"seed={seed}")
-            model, splits = prepare(run)
+            model, splits, _ = prepare(run)
             train(run, model, splits)
             for split in ("val", "test"):
                 report(f"{name}, seed {seed}, {split}", 100 * accuracy(model, splits[split]), "%")

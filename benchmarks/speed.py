@@ -55,7 +55,7 @@ class EpochTimer(Callback):
 
 def dense_rates(run, steps=2):
     """Phrases a second, with the batches already in memory."""
-    model, splits = prepare(run)
+    model, splits, _ = prepare(run)
     network, chance = model.network.train(), torch.Generator().manual_seed(0)
     optimiser = torch.optim.Adam(network.parameter_groups(), run.optimisation.lr, fused=True)
     dense_step(
@@ -131,7 +131,7 @@ def main(root, *overrides):
         if dtype == torch.bfloat16 and not has_bfloat16(run.device):
             print("This device has no bfloat16, so that path is not timed.")
             continue
-        model, splits = prepare(run)
+        model, splits, _ = prepare(run)
         on_cpu = run.device.type == "cpu"
         needed = flops_a_phrase(run, model, splits) if on_cpu else (None, None)
         rates = (

@@ -22,3 +22,10 @@ def resampled_shares(hits: np.ndarray, sizes: np.ndarray, photos: np.ndarray) ->
 def interval(shares: np.ndarray) -> list[float]:
     """The middle 95%."""
     return np.percentile(shares, [2.5, 97.5]).tolist()
+
+
+def wilson_interval(share: float, photos: int) -> list[float]:
+    """At 95%, as if each photo were a single trial."""
+    prior = 1.96**2 / photos
+    reach = np.sqrt(prior * (share * (1 - share) + prior / 4))
+    return ((share + prior / 2 + np.array([-reach, reach])) / (1 + prior)).clip(0, 1).tolist()

@@ -1,5 +1,6 @@
 """Errors that are the user's to fix. Commands print them without a traceback."""
 
+import re
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
@@ -39,6 +40,12 @@ def first_few(items: Sequence[object], shown: int = 3) -> str:
     """List the start of `items` for a message, and count the rest."""
     listed = ", ".join(str(item) for item in items[:shown])
     return f"{listed} and {len(items) - shown:,} more" if len(items) > shown else listed
+
+
+def in_bytes(count: float) -> str:
+    from tqdm import tqdm
+
+    return re.sub(r"(?<=\d)(?=[A-Za-z])", " ", tqdm.format_sizeof(count, "B"))
 
 
 def reason(error: BaseException) -> str:

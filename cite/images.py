@@ -4,16 +4,15 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from heapq import heappop, heappush
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
-import pillow_heif
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from cite.boxes import Size
-from cite.errors import CiteError, PhotoError, reason
+from cite.errors import CiteError, PhotoError, missing_extra, reason
+from cite.folders import Folder, walk
 
 PhotoLike = str | PathLike[str] | Image.Image | np.ndarray
 
@@ -24,6 +23,7 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".heic", ".heif", ".avif"),
     *(".bmp", ".gif", ".jp2", ".ppm", ".pgm"),
 )
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".wmv", ".mpg", ".mpeg")
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -35,7 +35,10 @@ UPRIGHT = {
 }
 QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height
 
-pillow_heif.register_heif_opener()
+with suppress(ImportError):  # an extra, since its wheels are under the GPL
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
 if Image.MAX_IMAGE_PIXELS:  # Pillow's own limit is below what phones produce
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
@@ -61,30 +64,10 @@ def photo_size(path: str | PathLike[str]) -> Size:
         return (image.height, image.width) if turned else image.size
 
 
-def photo_files(folder: str | PathLike[str]) -> Iterator[os.DirEntry[str]]:
-    """The photos in and under a folder, but for hidden ones.
-
-    Links are followed. A folder is read once, by the path that has the fewest of them.
-    """
-    waiting, seen = [(0, os.fspath(folder))], set()
-    while waiting:
-        links, path = heappop(waiting)
-        if (real := os.path.realpath(path)) in seen:
-            continue
-        seen.add(real)
-        try:
-            with os.scandir(path) as entries:
-                shown = [entry for entry in entries if not entry.name.startswith(".")]
-        except PermissionError:  # such as a disk's lost+found
-            if len(seen) == 1:
-                raise
-            continue
-        for entry in shown:
-            with suppress(OSError):  # a link that leads only to itself
-                if entry.is_dir():
-                    heappush(waiting, (links + entry.is_symlink(), entry.path))
-                elif entry.name.lower().endswith(SUFFIXES) and entry.is_file():
-                    yield entry
+def photo_files(folder: Folder) -> Iterator[os.DirEntry[str]]:
+    for name, entry in walk(folder):
+        if name.lower().endswith(SUFFIXES) and os.path.isfile(entry):  # noqa: PTH113
+            yield entry
 
 
 def photos_in(folder: Path) -> list[Path]:
@@ -96,6 +79,8 @@ def require_photos_in(folder: Path) -> None:
     """It looks no further than the first."""
     if not folder.is_dir():
         raise CiteError(f"{folder} is not a folder.")
+    if not os.access(folder, os.R_OK):
+        raise CiteError(f"Cannot read {folder}: permission denied.")
     if next(photo_files(folder), None) is None:
         raise CiteError(f"{folder} holds no photos.")
 
@@ -124,9 +109,27 @@ def _opened(photo: str | PathLike[str] | Image.Image) -> Iterator[Image.Image]:
     except FileNotFoundError as error:
         raise PhotoError(f"{name} does not exist.") from error
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
-        raise PhotoError(
-            f"{name} cannot be read as a photo ({reason(error)}). Copy or export it again."
-        ) from error
+        raise PhotoError(_why_unreadable(name, error)) from error
+
+
+def _why_unreadable(name: str, error: Exception) -> str:
+    suffix = Path(name).suffix.lower()
+    if Path(name).is_dir():
+        return f"{name} is a folder. Give a photo."
+    if isinstance(error, PermissionError):
+        return f"Cannot read {name}: permission denied."
+    if not isinstance(error, UnidentifiedImageError):
+        return f"{name} cannot be read as a photo ({reason(error)}). Copy or export it again."
+    if suffix in VIDEO_SUFFIXES:
+        return f"{name} is a video. Save its frames as photos."
+    if suffix in (".heic", ".heif") and "HEIF" not in Image.OPEN:
+        return str(missing_extra(f"The HEIC photo {name}", "heic"))
+    return f"{name} cannot be read as a photo: it is no JPEG, PNG or other format that CITE reads."
+
+
+def open_image(path: str | PathLike[str]) -> Image.Image:
+    usable = [kind for kind in FORMATS if kind != "HEIF" or kind in Image.OPEN]
+    return Image.open(path, formats=usable)
 
 
 @contextmanager
@@ -136,7 +139,7 @@ def _open_without_closing_callers(
     if isinstance(photo, Image.Image):
         yield photo
     else:
-        with Image.open(photo, formats=FORMATS) as image:
+        with open_image(photo) as image:
             yield image
 
 

@@ -1,25 +1,32 @@
 """Choose the device and the precision, and spread photos over the cores."""
 
+import logging
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from operator import length_hint
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.data import get_worker_info
 from tqdm import tqdm
 
 from cite import ranks
-from cite.errors import CiteError
+from cite.errors import CiteError, reason
+
+log = logging.getLogger(__name__)
 
 Precision = Literal["auto", "32-true", "bf16-mixed"]  # Lightning's names
 EncoderPrecision = Literal["auto", "float32", "bfloat16", "int8"]
 
 MAX_WORKERS = 16
+
+_TURN = threading.RLock()
 
 
 class Runtime(NamedTuple):
@@ -32,16 +39,35 @@ class Runtime(NamedTuple):
     threads: int | None = None
 
 
+class NeedsMainProcess(Exception):
+    """After a fork, CUDA refuses to work and OpenVINO's threads are gone."""
+
+
+def require_main_process() -> None:
+    """Before an encoder runs."""
+    if get_worker_info():
+        raise NeedsMainProcess
+
+
 def choose_device(name: str = "auto") -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+    wanted = {"auto": "cuda" if torch.cuda.is_available() else "cpu", "gpu": "cuda"}.get(name, name)
     try:
-        device = torch.device("cuda" if name == "gpu" else name)
-        torch.empty(1, device=device)
+        probe = torch.empty(1, device=wanted)
+        # Only a kernel shows whether this build of torch supports the card.
+        probe.fill_(1).item()
     except (RuntimeError, AssertionError) as error:
-        raise CiteError(f"The device {name!r} is not available here. Use auto or cpu.") from error
-    # By number, since other threads do not share this one's current GPU.
-    return torch.empty(0, device=device).device
+        if name != "auto":
+            raise CiteError(
+                f"The device {name!r} is not available here ({reason(error)}). Use auto or cpu."
+            ) from error
+        log.warning(f"Using the CPU, since torch cannot use the GPU: {reason(error)}")
+        return torch.device("cpu")
+    return probe.device  # by number, since other threads do not share this one's current GPU
+
+
+def one_pass_at_a_time(device: torch.device) -> AbstractContextManager[Any]:
+    """Many threads decode photos, but a GPU has no memory for a large model's pass in each."""
+    return nullcontext() if device.type == "cpu" else _TURN
 
 
 def has_bfloat16(device: torch.device) -> bool:

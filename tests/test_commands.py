@@ -179,3 +179,22 @@ def test_check_finds_each_fault(shapes_root, tmp_path, capsys):
     main(["check", "flickr30k", str(root), "--no-estimate"])
     text = capsys.readouterr().out
     assert "427,226" in text and "train: 40 missing images" in text
+
+
+def test_check_does_not_pass_a_data_set_with_nothing_in_it(shapes_root, tmp_path, capsys):
+    root = shutil.copytree(shapes_root, tmp_path / "data")
+    for split in ("train", "val", "test"):
+        (root / f"{split}.txt").write_text("")
+    main(["check", str(root)])
+    assert "train: no phrases" in (text := capsys.readouterr().out) and "No faults" not in text
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("flickr30k-images/1.jpg", "a separate download"), ("test_features.h5", "commit aa4853f")],
+)
+def test_another_download_of_the_same_authors_is_told_apart(tmp_path, name, message):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).touch()
+    with pytest.raises(SystemExit, match=message):
+        main(["check", str(tmp_path)])

@@ -149,3 +149,11 @@ def test_a_key_in_the_address_is_refused(url):
     with pytest.raises(CiteError, match="environment variable") as raised:
         Endpoint(url, "model")
     assert KEY not in str(raised.value)
+
+
+def test_a_model_that_reasons_is_asked_without_what_it_refuses(ask):
+    body = {"error": {"message": "Unsupported value", "param": "temperature"}}
+    refusal = 400, {"content-type": "application/json"}, json.dumps(body).encode()
+    assert ask(refusal, saying(json.dumps(REPLY))) == PARTS
+    first, second, _ = (json.loads(request.body).keys() for request in ask.requests)
+    assert first - second == {"temperature", "max_completion_tokens"} and "max_tokens" not in first

@@ -151,3 +151,21 @@ def test_linked_folders_are_read_once(tmp_path):
     for name, target in links.items():
         (folder / name).symlink_to(target)
     assert photos_in(folder) == [folder / "linked/b.jpg", folder / "own/a.jpg"]
+
+
+def test_what_is_no_photo_is_called_what_it_is(clean, tmp_path, monkeypatch):
+    clean.save(tmp_path / "phone.heic")
+    clean.save(tmp_path / "a.bmp")
+    (tmp_path / "folder.jpg").mkdir()
+    for name in ("clip.MOV", "notes.jpg"):
+        (tmp_path / name).write_text("something else")
+    monkeypatch.delitem(Image.OPEN, "HEIF")  # as without the extra
+    assert read_photo(tmp_path / "a.bmp").size == clean.size
+    for name, message in {
+        "folder.jpg": "is a folder",
+        "clip.MOV": "is a video",
+        "notes.jpg": "no JPEG, PNG",
+        "phone.heic": r'pip install ".\[heic\]"',
+    }.items():
+        with pytest.raises(PhotoError, match=message):
+            read_photo(tmp_path / name)

@@ -69,3 +69,9 @@ def test_calibration_recovers_the_true_odds():
     calibration = fit_calibration(chance.normal(3, 1, 6000), chance.normal(1, 1, 2000))
     assert (calibration.slope, calibration.intercept) == pytest.approx((2, -4), abs=0.25)
     assert calibration.threshold == pytest.approx(0.5, abs=0.1)
+
+
+@pytest.mark.parametrize(("hits", "phrases"), [([14], [19]), ([3] * 40, [3] * 40)])
+def test_few_photos_or_equal_ones_give_no_false_certainty(hits, phrases):
+    low, high = bootstrap_interval(np.array(hits), np.array(phrases))
+    assert low < sum(hits) / sum(phrases) <= high + 1e-9 and high - low > 0.8 / len(hits)

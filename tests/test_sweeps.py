@@ -7,6 +7,7 @@ from statistics import fmean, stdev
 import numpy as np
 import pytest
 import yaml
+from browser import browser_page, each_width, needs_chromium, right_edge
 from reference import experiment
 from scripts import PROJECT, script
 from test_commands import snapshot
@@ -64,8 +65,30 @@ def test_the_report_of_a_sweep(sweep, predictions, capsys):
     assert [float(row["sd"]) for row in rows] == pytest.approx(weights.std(0))
 
     page = (sweep / "report/index.html").read_text()
-    assert not re.search(r'(src|href)="(?!data:)', page) and page.count("<img") == 3 + 2 + 4
+    assert (
+        not re.search(r'(src|href)="(?!data:)', page) and page.count('<img class="plot"') == 3 + 2
+    )
+    assert page.count('<div class="gallery"><img') == 4
     assert (sweep / "report/accuracy_by_k.png").stat().st_size > 5000
+
+
+@needs_chromium
+def test_the_report_in_a_browser(sweep):
+    if not (sweep / "report").exists():
+        main(["report", str(sweep)])
+    best = max(table(sweep, "systems"), key=lambda row: float(row["val accuracy"]))
+    with browser_page() as page:
+        page.goto((sweep / "report/index.html").as_uri())
+        assert page.locator("tr.best td").all_inner_texts()[1:3] == [best["K"], best["M"]]
+        heads = page.locator("table").first.locator("th")
+        assert heads.all_inner_texts()[:4] == ["System", "K", "M", "Accuracy"]
+        for width in each_width(page):
+            assert right_edge(heads.nth(3)) <= width
+            # Not shrunk to fit, so that their lettering keeps its size.
+            for picture in page.locator("img:visible").all():
+                assert picture.bounding_box()["width"] >= 0.45 * picture.evaluate(
+                    "p => p.naturalWidth"
+                )
 
 
 def test_a_report_keeps_text_as_text_and_others_files_whole(trained, tmp_path):

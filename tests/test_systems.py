@@ -31,7 +31,7 @@ SYSTEMS = ["similarity_no_spatial", "wider", "deeper", "separate_coarse", "separ
 
 def prepared(*overrides):
     run = experiment(*overrides)
-    model, splits = prepare(run)
+    model, splits, _ = prepare(run)
     queries = splits["train"].queries(range(6))
     return model.network, queries, sample_pairs(queries, run.sampling, torch.Generator())
 

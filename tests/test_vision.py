@@ -1,8 +1,11 @@
+import shutil
+
 import numpy as np
 import pytest
 import timm
 import torch
 from PIL import Image, ImageDraw
+from safetensors.torch import load_file
 from torch.nn import functional as F
 
 from cite.boxes import iou
@@ -177,6 +180,36 @@ def test_detector_features_give_the_librarys_boxes_and_logits(tiny_detectors, ph
         .minimum(torch.tensor([500, 375] * 2))
     )
     torch.testing.assert_close(regions.boxes, boxes, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize(("family", "kind"), [("owlvit", "OwlViT"), ("owlv2", "Owlv2")])
+def test_the_detector_sees_the_pixels_of_the_librarys_processor(
+    tiny_detectors, photo, family, kind
+):
+    import transformers
+
+    processor = getattr(transformers, f"{kind}ImageProcessor")(size={"height": 96, "width": 96})
+    (wanted,) = processor(photo, do_normalize=False, return_tensors="pt")["pixel_values"]
+    found = Detector(model=str(tiny_detectors[family]))._square(photo).permute(2, 0, 1) / 255
+    assert (found - wanted).abs().mean() < 0.015  # the two smooth edges differently
+
+
+def test_a_detector_published_only_as_a_pickle_loads_and_runs_no_code(
+    tiny_detectors, photo, tmp_path
+):
+    folder = shutil.copytree(tiny_detectors["owlvit"], tmp_path / "old")
+    weights = load_file((folder / "model.safetensors").rename(tmp_path / "weights"))
+
+    def features(folder):
+        return Detector(model=str(folder), precision="float32").encode_photo(photo, "").features
+
+    with pytest.raises(CiteError, match=r"no model\.safetensors or pytorch_model\.bin"):
+        features(folder)
+    torch.save(weights | {"code": print}, folder / "pytorch_model.bin")
+    with pytest.raises(CiteError, match="more than tensors"):
+        features(folder)
+    torch.save(weights, folder / "pytorch_model.bin")
+    assert torch.equal(features(folder), features(tiny_detectors["owlvit"]))
 
 
 @pytest.mark.parametrize("precision", FAST)

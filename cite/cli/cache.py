@@ -5,7 +5,7 @@ import time
 from argparse import Namespace
 from datetime import datetime
 
-from cite.errors import CiteError
+from cite.errors import CiteError, in_bytes
 from cite.pipeline.cache import Cache, Group
 
 SECONDS_A_DAY = 86_400
@@ -16,6 +16,7 @@ def run(options: Namespace) -> None:
     groups = cache.groups()
     if options.action == "prune":
         groups = _chosen(groups, options)
+        cache.require_idle()
         for group in groups:
             group.remove()
     elif options.keys or options.all or options.older_than is not None:
@@ -27,7 +28,7 @@ def run(options: Namespace) -> None:
         ]
         print(json.dumps({"folder": str(cache.folder), "groups": rows}, indent=2))
         return
-    print(f"{'Key':<10}{'Kind':<11}{'Files':>9}{'GB':>9}  {'Last used':<12}Made by")
+    print(f"{'Key':<10}{'Kind':<11}{'Files':>9}{'Size':>9}  {'Last used':<12}Made by")
     for group in groups:
         maker = " ".join(
             str(group.settings[key])
@@ -36,11 +37,11 @@ def run(options: Namespace) -> None:
         )
         used = datetime.fromtimestamp(group.last_used)
         print(
-            f"{group.key:<10}{group.kind:<11}{group.files:>9,}{group.bytes / 1e9:>9.2f}"
+            f"{group.key:<10}{group.kind:<11}{group.files:>9,}{in_bytes(group.bytes):>9}"
             f"  {used:%Y-%m-%d}  {maker}"
         )
-    total = sum(group.bytes for group in groups) / 1e9
-    print(f"{total:,.2f} GB {'removed from' if options.action == 'prune' else 'in'} {cache.folder}")
+    total = in_bytes(sum(group.bytes for group in groups))
+    print(f"{total} {'removed from' if options.action == 'prune' else 'in'} {cache.folder}")
 
 
 def _chosen(groups: list[Group], options: Namespace) -> list[Group]:

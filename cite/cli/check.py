@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cite.drawing import check_picture_path
-from cite.errors import CiteError
+from cite.errors import CiteError, in_bytes
 from cite.pipeline.index import open_index
 from cite.reports.check import FAULTS, check_dataset, estimate_cache
 from cite.storage import digest
@@ -73,10 +73,14 @@ def describe(report: dict[str, Any]) -> str:
         )
         for ids in report["shared_examples"][:SHOWN]:
             faults.append("  " + " = ".join(f"{photo} ({split})" for split, photo in ids.items()))
+    empty = [name for name, split in report["splits"].items() if not split["phrases"]]
+    faults += [f"{name}: no phrases" for name in empty]
+    if not report["splits"]:
+        faults.append("The labels list no photo.")
     lines += faults or ["No faults found."]
     if cache := report["cache"]:
         lines.append(
-            f"Encoding {cache['images']:,} photos will take about {cache['bytes'] / 1e9:,.1f} GB "
+            f"Encoding {cache['images']:,} photos will take about {in_bytes(cache['bytes'])} "
             f"and {timedelta(seconds=round(cache['seconds']))} (h:mm:ss) here."
         )
     if report["sheet"]:

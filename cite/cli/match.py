@@ -24,7 +24,7 @@ def run(options: Namespace) -> None:
     match = matcher_from(options).match(options.image, options.caption, method, options.triplet)
     if options.out:
         marks = [
-            Mark(part.box, f"{part.text[:48]} {part.weight:.3f}", PALETTE[number % len(PALETTE)])
+            Mark(part.box, part.text, PALETTE[number % len(PALETTE)], f"{part.weight:.3f}")
             for number, part in enumerate(match.entities)
             if part.box
         ]

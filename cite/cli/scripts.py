@@ -1,5 +1,6 @@
 """What train.py and evaluate.py do: Hydra's command line, its sweeps, and the summary."""
 
+import os
 import re
 import sys
 from contextlib import ExitStack
@@ -13,10 +14,10 @@ from omegaconf import DictConfig, OmegaConf
 
 from cite.cli.console import command
 from cite.cli.summary import describe
-from cite.errors import import_extra
+from cite.errors import CiteError, import_extra
 from cite.grounding.run_folder import NO_EFFECT, AlreadyFinished
 from cite.storage import digest
-from cite.training.config import Task, completed, resolve
+from cite.training.config import Task, completed, explaining, resolve
 from cite.training.jobs import remove_if_empty, run_job
 
 OVERRIDE = re.compile(r"(?!-)[^=]+=.*", re.DOTALL)
@@ -25,7 +26,14 @@ OVERRIDE = re.compile(r"(?!-)[^=]+=.*", re.DOTALL)
 def _main(task: Task) -> None:
     with command():
         sys.argv[1:] = completed_arguments(sys.argv[1:])
-    hydra.main("pkg://cite.conf", task)(_train if task == "train" else _evaluate)()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or it would print a traceback for its own folder
+    try:
+        with explaining():
+            hydra.main("pkg://cite.conf", task)(_train if task == "train" else _evaluate)()
+    except CiteError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(f"Error: Cannot write {error.filename}: {error.strerror}. Choose another run_dir.")
 
 
 train, evaluate = partial(_main, "train"), partial(_main, "evaluate")

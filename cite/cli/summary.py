@@ -44,6 +44,10 @@ def describe(metrics: dict[str, Any], folder: Path) -> str:
             f"Skipped: {metrics['skipped_images']:,} missing photos with "
             f"{metrics['skipped_phrases']:,} phrases, which these figures leave out"
         )
+    if trained_on := metrics["trained_on_images"]:
+        lines.append(f"Left out: {trained_on:,} photos that the model was trained on")
+    if metrics.get("best_epoch") == 0:
+        lines.append("No epoch did better on val than the model before training, so that is saved.")
     if unreadable := metrics["unreadable_images"]:
         lines.append(f"Unreadable photos, counted as misses: {len(unreadable):,}")
 

@@ -13,19 +13,21 @@ import ijson
 from cite.boxes import Box
 from cite.errors import CiteError, reason
 
+WRONG_SHAPE = (TypeError, ValueError, IndexError, AttributeError, OverflowError, RecursionError)
+
 
 def read_text(
     path: Path, encoding: str = "utf-8-sig", errors: str = "strict", hint: str = "Save it as UTF-8."
 ) -> str:
     try:
         return path.read_text(encoding, errors)
-    except (OSError, LookupError) as error:
-        raise CiteError(f"Cannot read {path}: {reason(error)}.") from error
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise CiteError(
             f"{path}, line {line}: the text is not {error.encoding.upper()}. {hint}"
         ) from error
+    except (OSError, LookupError, ValueError) as error:
+        raise CiteError(f"Cannot read {path}: {reason(error)}.") from error
 
 
 def numbered_lines(path: Path, errors: str = "strict") -> Iterator[tuple[int, str]]:
@@ -60,10 +62,18 @@ def read_names(path: Path) -> list[str]:
 
 
 def read_json(path: Path) -> Any:
+    return _parsed(read_text(path), path)
+
+
+def _parsed(text: str, path: Path, line: int = 1) -> Any:
+    """`line` is the text's first."""
     try:
-        return json.loads(read_text(path))
+        return json.loads(text)
     except json.JSONDecodeError as error:
-        raise CiteError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+        line += error.lineno - 1
+        raise CiteError(f"{path}, line {line}: not valid JSON ({error.msg}).") from error
+    except WRONG_SHAPE as error:
+        raise CiteError(f"{path}, from line {line}: {reason(error)}.") from error
 
 
 def json_lines(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
@@ -71,10 +81,7 @@ def json_lines(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[i
     for number, line in lines:
         if not line.strip():
             continue
-        try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise CiteError(f"{path}, line {number}: not valid JSON ({error.msg}).") from error
+        record = _parsed(line, path, number)
         if not isinstance(record, dict):
             raise CiteError(f"{path}, line {number}: each line must be one JSON object.")
         yield number, record
@@ -115,7 +122,7 @@ def on_line(path: Path, line: int) -> Iterator[None]:
     """Give a ValueError, whose message is the cause, its file and line."""
     try:
         yield
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise CiteError(f"{path}, line {line}: {error}.") from error
 
 
@@ -126,5 +133,5 @@ def expecting(where: object) -> Iterator[None]:
         yield
     except KeyError as error:
         raise CiteError(f"{where}: {error} is missing.") from error
-    except (TypeError, ValueError, IndexError, AttributeError) as error:
+    except WRONG_SHAPE as error:
         raise CiteError(f"{where}: not in the expected format ({reason(error)}).") from error

@@ -5,6 +5,7 @@ import re
 import xml.etree.ElementTree as ET
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import ClassVar
 
@@ -12,11 +13,17 @@ from cite.boxes import Box, Size, from_inclusive
 from cite.datasets.base import DATASETS, SPLITS, Dataset, Phrase, Published, Sample
 from cite.datasets.files import numbered_lines, read_photo_list, read_text
 from cite.errors import CiteError
+from cite.folders import entries
 
 MENTION = re.compile(
     r"\[/EN#(?P<chain>\d+)/(?P<types>[^\s\]]+)\s+(?P<words>[^\[\]]*[^\s\[\]])\s*\]"
 )
 LAYOUT = "Sentences/, Annotations/, train.txt, val.txt and test.txt"
+ENTITIES = (
+    "Those are Flickr30K Entities, a separate download from the photos and their captions: "
+    "https://github.com/BryanPlummer/flickr30k_entities"
+)
+PLAIN_DOWNLOAD = {"flickr30k-images", "flickr30k_images", "results.csv", "results_20130124.token"}
 
 
 @DATASETS.register("flickr30k")
@@ -35,7 +42,11 @@ class Flickr30k(Dataset):
 
     @classmethod
     def recognises(cls, root: Path) -> bool:
-        return (root / "Sentences").is_dir() and (root / "Annotations").is_dir()
+        """Also the photos alone, so that reading can say what else to download."""
+        if (root / "Sentences").is_dir() and (root / "Annotations").is_dir():
+            return True
+        names = {entry.name for entry in islice(entries(root), len(PLAIN_DOWNLOAD) + 1)}
+        return any(name.startswith("flickr30k") for name in names) and names <= PLAIN_DOWNLOAD
 
     def sources(self) -> Iterator[Path]:
         for split, photos in self._lists().items():
@@ -52,7 +63,7 @@ class Flickr30k(Dataset):
                 yield split, Sample(photo, f"{photo}.jpg", size, phrases)
 
     def _lists(self) -> dict[str, list[str]]:
-        self.require("Sentences", "Annotations", layout=LAYOUT)
+        self.require("Sentences", "Annotations", layout=f"{LAYOUT}. {ENTITIES}")
         paths = {split: self.root / f"{split}.txt" for split in SPLITS}
         if not any(path.exists() for path in paths.values()):
             raise self.wrong_root("has no list of photos", LAYOUT)

@@ -30,7 +30,7 @@ class Hdf5(Dataset):
 
     @classmethod
     def recognises(cls, root: Path) -> bool:
-        return any(cls(root=root).path(split).is_file() for split in SPLITS)
+        return any(cls(root=root).path(split).is_file() for split in SPLITS) or _is_later(root)
 
     def feature_reader(self, split: str) -> Hdf5Features:
         return Hdf5Features(self.path(split), self.normalise)
@@ -50,6 +50,12 @@ class Hdf5(Dataset):
 
     def _feature_files(self) -> list[Path]:
         paths = [self.path(split) for split in SPLITS if self.path(split).exists()]
+        if not paths and _is_later(self.root):
+            raise CiteError(
+                f"{self.root} has files of the authors' later phrase detection, which hold no "
+                "phrase features. Use the *_imfeats.h5 files that the README of their commit "
+                "aa4853f links, or train from photos."
+            )
         if not paths:
             raise self.wrong_root("has no feature files", "train_, val_ and test_imfeats.h5")
         return paths
@@ -71,6 +77,10 @@ class Hdf5(Dataset):
                     phrases[photo].append(Phrase(text, [box], categories))
             split = path.name.removesuffix("_imfeats.h5")
             yield from ((split, Sample(photo, "", None, found)) for photo, found in phrases.items())
+
+
+def _is_later(root: Path) -> bool:
+    return any((root / f"{split}_features.h5").is_file() for split in SPLITS)
 
 
 def find_categories(text: str, box: Box, mentions: Sequence[Phrase]) -> Sequence[str]:

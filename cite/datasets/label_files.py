@@ -1,14 +1,13 @@
 """Folders with a label file for each photo: finding the files, and pairing them with photos."""
 
-import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from cite.datasets.instances import without_suffix
+from cite.folders import entries, files_under
 from cite.images import SUFFIXES
 from cite.words import normalise
 
@@ -17,28 +16,12 @@ KIND_FOLDERS = {"images", "jpegimages", "photos", "img", "labels", "annotations"
 SAMPLED = 8  # files of a folder that are looked at to tell its format
 
 
-def files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Relative names in order, without hidden files. Linked folders are followed."""
-    if (real := folder.resolve()) in above:
-        return
-    for entry in _entries(folder):
-        if entry.is_dir():
-            inner = files_under(Path(entry.path), above | {real})
-            yield from (f"{entry.name}/{name}" for name in inner)
-        else:
-            yield entry.name
-
-
 def photos_among(names: Iterable[str]) -> list[str]:
     return [name for name in names if name.lower().endswith(SUFFIXES)]
 
 
-def subfolders(folder: Path) -> list[Path]:
-    return [Path(entry.path) for entry in _entries(folder) if entry.is_dir()]
-
-
 def first_files(folder: Path, suffix: str, nested: bool = False) -> list[Path]:
-    names = files_under(folder) if nested else (entry.name for entry in _entries(folder))
+    names = files_under(folder) if nested else sorted(entry.name for entry in entries(folder))
     chosen = (name for name in names if name.lower().endswith(suffix))
     return [folder / name for name in islice(chosen, SAMPLED)]
 
@@ -101,10 +84,3 @@ def _lineage(folder: str) -> Iterator[str]:
     while folder.strip("/") and not Path(folder).is_absolute():
         yield folder
         folder = posixpath.dirname(folder)
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    with suppress(OSError), os.scandir(folder) as entries:  # such as a disk's lost+found
-        shown = (entry for entry in entries if not entry.name.startswith((".", "__MACOSX")))
-        return sorted(shown, key=lambda entry: entry.name)
-    return []

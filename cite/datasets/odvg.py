@@ -12,8 +12,9 @@ from cite.datasets.base import DATASETS, Phrase, Sample
 from cite.datasets.coco_files import PhotoPlaces, photo_places
 from cite.datasets.files import expecting, json_lines, numbered_lines, read_json, read_start, to_box
 from cite.datasets.instances import Instance, sample_of, stated_size
-from cite.datasets.label_files import first_files, subfolders
+from cite.datasets.label_files import first_files
 from cite.datasets.splitting import SelfSplitting, one_a_split, placed, split_of_folder
+from cite.folders import subfolders
 
 LAYOUT = "a .jsonl file with `filename` and `detection` or `grounding` on each line"
 SUFFIXES = (".jsonl", ".json")  # MMDetection names its JSON Lines .json

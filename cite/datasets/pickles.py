@@ -2,22 +2,34 @@
 
 import io
 import pickle
+import pickletools
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cite.datasets.files import WRONG_SHAPE
 from cite.errors import CiteError, reason
 
 TORCH_HEADERS = 3  # pickles before the contents, in a file from PyTorch 1.5 or earlier
 NUMBER_TYPES = ("i2", "i4", "i8", "u2", "u4", "u8", "f4", "f8")
-LOAD_ERRORS = (pickle.UnpicklingError, EOFError, ValueError, OSError)
+LOAD_ERRORS = (pickle.UnpicklingError, EOFError, OSError, KeyError, *WRONG_SHAPE)
 
 
 class PlainUnpickler(pickle.Unpickler):
     """Builds lists, dicts, strings and numbers. Anything else would need `find_class`."""
+
+    def __init__(self, stream: io.BytesIO, errors: str) -> None:
+        # One wrong byte in a place of the memo would make Python 3.14 allocate gigabytes.
+        start, size = stream.tell(), len(stream.getvalue())
+        for opcode, place, _ in pickletools.genops(stream):
+            if opcode.name.endswith("PUT") and place > size:  # type: ignore[operator]
+                raise pickle.UnpicklingError("it is damaged")
+        stream.seek(start)
+        super().__init__(stream, encoding="utf-8", errors=errors)
 
     def find_class(self, module: str, name: str) -> Any:
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only plain data is loaded")
@@ -67,9 +79,7 @@ class _Numbers:
 
 def load_plain_pickle(path: Path) -> Any:
     try:
-        return PlainUnpickler(
-            io.BytesIO(path.read_bytes()), encoding="utf-8", errors="replace"
-        ).load()
+        return PlainUnpickler(io.BytesIO(path.read_bytes()), "replace").load()
     except LOAD_ERRORS as error:
         raise CiteError(f"{path} is not a refs file: {reason(error)}.") from error
 
@@ -84,8 +94,8 @@ def load_saved_list(path: Path) -> list[Any]:
         else:
             stream, count = io.BytesIO(path.read_bytes()), TORCH_HEADERS + 1
         for _ in range(count):
-            contents = NumberUnpickler(stream, encoding="utf-8", errors="surrogateescape").load()
-    except (*LOAD_ERRORS, zipfile.BadZipFile, LookupError, TypeError, AttributeError) as error:
+            contents = NumberUnpickler(stream, "surrogateescape").load()
+    except (*LOAD_ERRORS, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
         raise CiteError(f"{path} is not a list that CITE can load: {reason(error)}.") from error
     if not isinstance(contents, list):
         raise CiteError(f"{path} holds no list.")

@@ -48,10 +48,8 @@ class ReferIt(Dataset):
 
     def photo_names(self, sample: Sample) -> list[str]:
         # The original archive keeps photo 8756 as 08/images/8756.jpg.
-        nested = (
-            [f"{int(sample.id) // 1000:02}/images/{sample.id}.jpg"] if sample.id.isdecimal() else []
-        )
-        return [sample.file, *nested, sample.file.rpartition("/")[2]]
+        nested = f"{sample.id[:-3]:0>2}/images/{sample.id}.jpg"
+        return [sample.file, nested, sample.file.rpartition("/")[2]]
 
     @cached_property
     def chosen_layout(self) -> str:

@@ -19,6 +19,7 @@ SPLIT_WORDS = {
 }
 # What may stand beside the split in a folder's name, as in obj_train_data or train2017.
 FILLER_WORDS = {"", "obj", "data", "set", "images", "labels", "annotations"}
+SPLITTING = ("seed", "val_fraction", "test_fraction")  # the settings that decide a drawn split
 COPY_MARK = ".rf."  # Roboflow's augmented copies of a photo differ only after it
 
 

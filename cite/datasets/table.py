@@ -13,7 +13,6 @@ from cite.boxes import Box, Size
 from cite.datasets.base import DATASETS, Phrase, Sample
 from cite.datasets.files import on_line, read_names
 from cite.datasets.instances import size_if_readable
-from cite.datasets.label_files import subfolders
 from cite.datasets.odvg import starts_as_odvg
 from cite.datasets.splitting import (
     SPLIT_WORDS,
@@ -32,6 +31,7 @@ from cite.datasets.table_tools import plain_rows
 from cite.datasets.units import check_units, in_pixels
 from cite.datasets.yolo_files import YAML_SUFFIXES
 from cite.errors import CiteError
+from cite.folders import subfolders
 from cite.words import normalise
 
 LAYOUT = "a .csv or .jsonl file and the photos"

@@ -64,6 +64,8 @@ class BoxColumns(NamedTuple):
 def find_box_columns(keys: Collection[str], given: BoxFormat | None) -> BoxColumns:
     """Raises ValueError where the names leave the convention open."""
     found = _candidates(keys)
+    if not given and all(columns.format != "xyxy" for columns in found):
+        _refuse_three_corners(keys)
     if given:
         found = [columns for columns in found if columns.format == given]
         found += [BoxColumns((key,), given) for key in ("box", "bbox") if key in keys and not found]
@@ -84,6 +86,16 @@ def find_box_columns(keys: Collection[str], given: BoxFormat | None) -> BoxColum
     raise ValueError(
         f"there are no box columns{wanted}. Name them x0, y0, x1, y1 or x, y, w, h or cx, cy, w, h"
     )
+
+
+def _refuse_three_corners(keys: Collection[str]) -> None:
+    """Or the photo's width and height would pass for the box's."""
+    for corners in COLUMNS["xyxy"]:
+        if len(lacking := set(corners) - set(keys)) == 1:
+            raise ValueError(
+                f"of {', '.join(corners)}, there is no column {min(lacking)}. "
+                "Add it, or set dataset.box_format"
+            )
 
 
 def has_box_columns(keys: Collection[str]) -> bool:

@@ -4,12 +4,12 @@ import re
 from pathlib import Path
 
 from cite.datasets.files import read_start
-from cite.datasets.label_files import subfolders
 from cite.datasets.odvg import starts_as_odvg
 from cite.datasets.splitting import split_of_folder
 from cite.datasets.table_boxes import has_box_columns
 from cite.datasets.table_columns import lacking
 from cite.datasets.table_rows import HEADERLESS_ROW, JSON_SUFFIXES, WORKBOOK_SUFFIXES, column_key
+from cite.folders import subfolders
 
 SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES)
 TABLE_FOLDERS = ("annotations", "labels", "data", "images")

@@ -12,17 +12,16 @@ from cite.datasets.base import DATASETS, Sample
 from cite.datasets.files import numbered_lines, read_names
 from cite.datasets.instances import sample_of, size_if_readable, without_suffix
 from cite.datasets.label_files import (
-    files_under,
     first_files,
     loose_path,
     pair_up,
     photos_among,
-    subfolders,
     with_folders,
 )
 from cite.datasets.splitting import SPLIT_WORDS, SelfSplitting, placed, split_of_folder
 from cite.datasets.voc_files import Annotation, read_annotation, starts_as_annotation
 from cite.errors import CiteError
+from cite.folders import files_under, subfolders
 
 LAYOUT = "Annotations/ and JPEGImages/, or an XML file beside each photo"
 LABEL_MAP = "labelmap.txt"  # CVAT's, with lines of name:colour:parts:actions
@@ -85,7 +84,7 @@ class Voc(SelfSplitting):
         return self.images or self.root
 
     def _files(self) -> Files:
-        names = list(files_under(self.root))
+        names = files_under(self.root)
         labels = [name for name in names if name.lower().endswith(".xml")]
         if not labels:
             raise self.wrong_root("has no XML files", LAYOUT)

@@ -12,11 +12,9 @@ from cite.datasets.base import DATASETS, Sample
 from cite.datasets.files import numbered_lines, read_names, read_start
 from cite.datasets.instances import sample_of, size_if_readable
 from cite.datasets.label_files import (
-    files_under,
     first_files,
     pair_up,
     photos_among,
-    subfolders,
     with_folders,
 )
 from cite.datasets.splitting import SPLIT_WORDS, SelfSplitting, placed, split_of_folder
@@ -29,6 +27,7 @@ from cite.datasets.yolo_files import (
     starts_as_labels,
 )
 from cite.errors import CiteError, first_few
+from cite.folders import files_under, subfolders
 from cite.images import SUFFIXES
 
 LAYOUT = "images/, labels/ and a data.yaml or classes.txt"
@@ -126,7 +125,7 @@ class Yolo(SelfSplitting):
         description, sources = self._describe()
         declared, lists, absent = self._declared(description)
         sources = [*sources, *lists]
-        files = list(files_under(self.root))
+        files = files_under(self.root)
         found = photos_among(files_under(self.images) if self.images else files)
         listed = dict.fromkeys(photo for photos in declared.values() for photo in photos)
         not_labels = {_relative(path, self.root) for path in sources}

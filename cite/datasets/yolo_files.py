@@ -42,13 +42,13 @@ def read_description(path: Path) -> Description:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise CiteError(f"{path}, line {line}: not valid YAML ({error.problem}).") from error
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError) as error:
         raise CiteError(f"{path} is not valid YAML ({reason(error)}).") from error
     names = values.get("names") if isinstance(values, dict) else None
     if isinstance(names, list):
         names = {str(index): name for index, name in enumerate(names)}
     if not isinstance(names, dict) or not all(
-        index.isdecimal() and isinstance(name, str) and name.strip()
+        re.fullmatch(r"\d{1,9}", index) and isinstance(name, str) and name.strip()
         for index, name in names.items()
     ):
         raise CiteError(f"{path}: `names` must be a list of class names, or map numbers to them.")

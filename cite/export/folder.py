@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from cite.errors import CiteError
-from cite.features.hub import PATTERNS
+from cite.features.hub import SMALL_FILES, weight_files
 from cite.features.source import SECOND_COPY
 from cite.grounding.grounder import Grounder
 from cite.grounding.saved import own_copy
@@ -40,5 +40,6 @@ def export_folder(grounder: Grounder, folder: Path) -> None:
 
 def _copy(model: Path, folder: Path) -> None:
     folder.mkdir(parents=True)
-    for path in (path for pattern in PATTERNS for path in model.glob(pattern)):
+    small = (path for pattern in SMALL_FILES for path in model.glob(pattern))
+    for path in (*small, *weight_files(model)):
         shutil.copyfile(path, folder / path.name)

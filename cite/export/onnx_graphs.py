@@ -187,6 +187,7 @@ def export_onnx(model: Model, folder: Path) -> None:
         description = {
             "side": owl.side,
             "pads": owl.pads,
+            "padding": model.source.saved_settings().get("padding", 0),
             "replaced_characters": {code: chr(to) if to else "" for code, to in INVISIBLE.items()},
             "threshold": model.config.calibration.threshold,
             "detection": model.for_detection.detection.model_dump(),

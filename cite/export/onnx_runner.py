@@ -128,7 +128,7 @@ class OnnxGrounder:
     def _regions(self, photo: Image.Image) -> dict[str, np.ndarray]:
         side, size = self.settings["side"], np.array(photo.size * 2, np.float32)
         covered = size / size.max() if self.settings["pads"] else np.ones(4, np.float32)
-        square = Image.new("RGB", (side, side), (128, 128, 128))
+        square = Image.new("RGB", (side, side), (self.settings["padding"],) * 3)
         width, height = (max(1, round(side * float(share))) for share in covered[:2])
         square.paste(photo.resize((width, height), Image.Resampling.BICUBIC))
         boxes, features = self.photo_graph.run(None, {"pixels": np.asarray(square)})

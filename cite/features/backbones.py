@@ -19,7 +19,7 @@ from cite.features.frozen import Frozen, freeze
 from cite.features.hub import Snapshot
 from cite.features.layers import Unquantised, linear
 from cite.images import fit_longer_side
-from cite.runtime import EncoderPrecision, choose_encoder_precision
+from cite.runtime import EncoderPrecision, choose_encoder_precision, one_pass_at_a_time
 from cite.storage import read_tensors
 
 SMALLEST_SIDE = 32  # one cell of the coarsest feature map
@@ -143,7 +143,8 @@ class Backbone(RegionEncoder):
     def encode(self, photo: Image.Image, boxes: Tensor) -> Tensor:
         unit_boxes = (boxes / extent(photo.size, boxes)).to(self._device)
         pixels = self.pixels(photo)[None].to(self._device)
-        return finished(self.network(pixels, unit_boxes), self.normalise)
+        with one_pass_at_a_time(self._device):
+            return finished(self.network(pixels, unit_boxes), self.normalise)
 
     def pixels(self, photo: Image.Image) -> Tensor:
         from torchvision.transforms.functional import normalize, to_tensor

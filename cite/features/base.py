@@ -43,13 +43,16 @@ class Encoder(Component):
         """What its `precision` setting comes to on this hardware, if it has one."""
         return None
 
+    def as_earlier(self) -> None:
+        """Encode as releases up to 0.6 did, for their models and unfinished runs."""
+
     def use_copy(self, folder: Path) -> None:
         self._own_copy = folder
 
-    def find_model(self, model: str, revision: str | None) -> Snapshot:
+    def find_model(self, model: str, revision: str | None, or_pickled: bool = False) -> Snapshot:
         if self._own_copy:
             return Snapshot(self._own_copy, revision or "")
-        return snapshot(model, revision)
+        return snapshot(model, revision, or_pickled=or_pickled)
 
     def pretrained(self) -> Snapshot | None:
         """The hub model that it needs in order to encode, if any. An export copies it."""
@@ -71,7 +74,7 @@ class Encoder(Component):
             if path := getattr(self, setting):
                 identity[setting] = digest_of_given_file(path, setting)
         if self._own_copy:  # which may be anybody's, whatever revision it names
-            identity["copy"] = snapshot(str(self._own_copy), None).revision
+            identity["copy"] = snapshot(str(self._own_copy), None, or_pickled=True).revision
         if not type(self).__module__.startswith("cite."):
             identity["source"] = self.source_digest()
         return identity

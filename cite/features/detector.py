@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from PIL import Image
+from pydantic import Field
 from torch import Tensor, nn
 
 from cite.abilities import Can
@@ -25,7 +26,7 @@ from cite.regions import Regions
 from cite.runtime import EncoderPrecision, Together, choose_encoder_precision
 
 FAMILIES = ("owlvit", "owlv2")
-PADDING_GREY = (128, 128, 128)
+EARLIER_PADDING = 128  # up to 0.6
 PHRASES_AT_ONCE = 64
 LONGEST_PHRASE = 10_000  # characters
 
@@ -36,10 +37,18 @@ class Detector(FeatureSource):
     model: str = "google/owlvit-base-patch32"  # on the hub, or a folder
     revision: str | None = None
     precision: EncoderPrecision = "auto"
+    padding: int = Field(default=0, ge=0, le=255)  # the grey that makes OWLv2's photos square
 
     version: ClassVar[int] = 2
     can: ClassVar[Can] = Can.ENCODE_PHOTOS | Can.SCORE_REGIONS
     groups: ClassVar[tuple[str, ...]] = ("detector",)
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        return {name: value for name, value in super().defaults().items() if name != "padding"}
+
+    def as_earlier(self) -> None:
+        self.padding = EARLIER_PADDING
 
     def prepare(self) -> None:
         _ = self.network, self.tokenizer, self.detect_together
@@ -52,7 +61,8 @@ class Detector(FeatureSource):
         return plain, load_tokenizer(self.hub.folder, plain.tokens)
 
     def saved_settings(self) -> dict[str, Any]:
-        return super().saved_settings() | {"revision": self.hub.revision}
+        unused = set() if self.hub.model_type == "owlv2" else {"padding"}
+        return self.model_dump(mode="json", exclude=unused) | {"revision": self.hub.revision}
 
     def cache_key(self, kind: CacheKind) -> dict[str, Any]:
         return self.identity() | (
@@ -82,7 +92,7 @@ class Detector(FeatureSource):
 
     @cached_property
     def hub(self) -> Snapshot:
-        hub = self.find_model(self.model, self.revision)
+        hub = self.find_model(self.model, self.revision, or_pickled=True)
         if hub.model_type not in FAMILIES:
             raise CiteError(f"detector.model={self.model} is not an OWL-ViT or OWLv2.")
         return hub
@@ -119,7 +129,7 @@ class Detector(FeatureSource):
         side = self.network.side
         if not self.network.pads:
             return stretched(photo, side, self._device)
-        square = Image.new("RGB", (side, side), PADDING_GREY)
+        square = Image.new("RGB", (side, side), (self.padding,) * 3)
         square.paste(fit_longer_side(photo, side))
         return torch.from_numpy(np.array(square)).to(self._device)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cite.compiled import file_name, load_graph
 from cite.errors import CiteError
-from cite.runtime import EncoderPrecision, Runtime, has_bfloat16
+from cite.runtime import EncoderPrecision, Runtime, has_bfloat16, one_pass_at_a_time
 from cite.storage import digest, file_digest, replacing
 
 type Frozen = Callable[..., Any]  # a tensor and perhaps its mask in; float32 tensors out
@@ -41,7 +41,8 @@ class InTorch:
                 layer.bfloat16()  # once, and not by autocast in every call
 
     def __call__(self, *inputs: Tensor) -> Any:
-        with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=self.reduced):
+        device = inputs[0].device
+        with one_pass_at_a_time(device), torch.autocast(device.type, torch.bfloat16, self.reduced):
             outputs = self.module(*inputs)
         return outputs.float() if self.reduced else outputs
 

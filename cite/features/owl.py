@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cite.boxes import from_centres
 from cite.errors import CiteError, reason
 from cite.features.frozen import Frozen
+from cite.features.hub import read_weights
 from cite.features.layers import Branches, Chain, TimesFirst, Tower, patch_embedding
 from cite.phrases import Phrases
 
@@ -56,8 +55,7 @@ class Owl:
             self.family = config["model_type"]
             self.weights = {
                 name.removeprefix(f"{self.family}."): weight
-                for path in folder.glob("model*.safetensors")
-                for name, weight in load_file(path).items()
+                for name, weight in read_weights(folder).items()
             }
             self.vision, self.text = (
                 Tower(
@@ -84,7 +82,9 @@ class Owl:
                 freeze("heads", self._head_layers, (1, *self.places.shape)),
                 freeze("text", self._text_layers, (-1, -1, self.words.shape[1])),
             )
-        except (OSError, ValueError, KeyError, SafetensorError) as error:
+        except KeyError as error:
+            raise CiteError(f"The model in {folder} is no detector: it lacks {error}.") from error
+        except (OSError, ValueError) as error:
             raise CiteError(f"Cannot load the model in {folder}: {reason(error)}") from error
 
     @property

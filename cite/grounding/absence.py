@@ -80,31 +80,41 @@ def opinions(
     return Opinions(values[mask], values[~mask])
 
 
+class BestBoxes(NamedTuple):
+    """Of some phrases, each taken to be present."""
+
+    presence: Any  # its logit
+    probabilities: Any
+    hits: Any
+    named: Any  # this and the next are `support_of` the box
+    objectness: Any
+
+
 def calibrate(model: Model, val: FeatureSplit) -> Calibration | None:
     """Of the model's own network. It takes phrases that are present and some that are not."""
 
     def best_boxes(outputs: Outputs, targets: Tensor, unsure: float) -> Tensor:
         certain = outputs._replace(presence=torch.full_like(outputs.presence, torch.inf))
         best = decode(certain, model.network.votes(), Calibration(unsure=unsure))
-        hits = top_hits(best, targets.to(model.device))
-        columns = outputs.presence, best.scores[:, 0], hits, support_of(best.boxes, outputs)
-        return torch.column_stack(columns)
+        hits, support = top_hits(best, targets.to(model.device)), support_of(best.boxes, outputs)
+        return torch.column_stack(BestBoxes(outputs.presence, best.scores[:, 0], hits, *support.T))
 
     def ask(queries: Queries) -> list:
         outputs = model.outputs(queries)
-        ways = [best_boxes(outputs, queries.targets, unsure) for unsure in (0, UNSURE)]
-        return torch.stack(ways, dim=2).tolist()
+        ways = (0, UNSURE) if outputs.objects else (0,)
+        return torch.stack([best_boxes(outputs, queries.targets, way) for way in ways], 1).tolist()
 
     present, absent = opinions(ask, val)
     if not len(present) or not len(absent):
         return None
+    ranked, deferring = (BestBoxes(*present[:, way].T) for way in (0, -1))
     # It pays on photos unlike val's, so it need not gain on val.
-    ranked, deferring = present[:, 2].mean(0)
-    defers = bool(present[:, 3].any() and deferring >= ranked - DEFERRING_COST)
-    logits, probabilities, hits, *support = present[..., int(defers)].T
-    fitted = fit_best_boxes(probabilities, hits > 0, np.column_stack(support))
-    fitted |= {"odds": USUAL_ODDS, "unsure": UNSURE * defers}
-    return fit_calibration(logits, absent[:, 0, 0]).model_copy(update=fitted)
+    defers = ranked.named.any() and deferring.hits.mean() >= ranked.hits.mean() - DEFERRING_COST
+    own, foreign = deferring if defers else ranked, BestBoxes(*absent[:, 0].T)
+    support = np.column_stack([own.named, own.objectness])
+    fitted = fit_best_boxes(own.probabilities, own.hits > 0, support)
+    fitted |= {"odds": USUAL_ODDS, "unsure": UNSURE if defers else 0.0}
+    return fit_calibration(own.presence, foreign.presence).model_copy(update=fitted)
 
 
 def verdicts(answers: Answers) -> list[tuple[float, bool]]:

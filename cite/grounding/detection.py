@@ -18,7 +18,7 @@ from cite.grounding.average_precision import (
     judge_instances,
 )
 from cite.grounding.calibration import fit_detection
-from cite.grounding.routing import detect_queries, readers
+from cite.grounding.routing import Reader, detect_queries
 from cite.grounding.saved import Model
 from cite.model import BoxCalibration
 from cite.pipeline.batches import DETAILED_PHOTOS, FeatureSplit
@@ -63,7 +63,10 @@ class Detections:
     threshold: float = 0.0
 
     @classmethod
-    def of(cls, model: Model, split: FeatureSplit, names: Classes) -> Detections:
+    def of(
+        cls, model: Model, split: FeatureSplit, names: Classes, readers: list[Reader]
+    ) -> Detections:
+        """`readers` are those of the names."""
         if not names:
             return cls()
         asked = asking_classes(split, names)
@@ -75,10 +78,7 @@ class Detections:
             return list(compress(judge_split(model, asked) + missed, listed))
 
         spelling = {model.source.canonical(name): name for name in chain(*names.values())}
-        detectors = [
-            reader.model
-            for reader in readers(model, [*spelling], asked.phrases.features([*spelling]), True)
-        ]
+        detectors = [reader.model for reader in readers]
         own = next((one for one in detectors if one is model), detectors[0])
         found, baseline = judged(model), None
         if Can.SCORE_REGIONS in model.source.can:

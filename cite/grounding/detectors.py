@@ -22,7 +22,7 @@ from cite.pipeline.cache import Cache, entry_path, read_entry
 from cite.pipeline.lazy_photo import LazyPhoto
 from cite.pipeline.phrase_store import PhraseStore
 from cite.pipeline.region_store import open_store
-from cite.runtime import EncoderPrecision
+from cite.runtime import EncoderPrecision, one_pass_at_a_time
 from cite.storage import digest, write_tensors
 from cite.words import normalise
 
@@ -117,7 +117,8 @@ class GroundingDino(Finder):
         )
         first, last = tokens.pop("offset_mapping")[0].T
         pixels = processor.image_processor(photo, return_tensors="pt")
-        outputs = network(**tokens.to(self.device), **pixels.to(self.device))
+        with one_pass_at_a_time(self.device):
+            outputs = network(**tokens.to(self.device), **pixels.to(self.device))
         # By token span: the decoded labels come back empty or merged.
         by_token = outputs.logits[0, :, : len(first)].sigmoid().cpu()  # (boxes, tokens)
         starts = accumulate((len(phrase) + 2 for phrase in phrases), initial=0)

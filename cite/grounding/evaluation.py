@@ -26,9 +26,9 @@ from cite.pipeline.batches import FeatureSplit
 from cite.pipeline.cache import Cache, Storage
 from cite.pipeline.classes import class_names
 from cite.pipeline.index import Index, open_index
-from cite.pipeline.phrase_store import PhraseStore
+from cite.pipeline.photos import leave_out_trained
+from cite.pipeline.phrase_store import RecentPhrases
 from cite.pipeline.splits import join_features, open_photos, require_fit
-from cite.runtime import choose_precision
 from cite.storage import replacing, write_json
 
 
@@ -68,6 +68,7 @@ class Evaluation:
                 "phrases_with_no_known_word": scores.unknown_phrases,
                 "commonest": [word for word, _ in scores.unknown_words.most_common(20)],
             },
+            "trained_on_images": photos.shared_images,
             "skipped_images": photos.skipped_images,
             "skipped_phrases": photos.skipped_phrases,
             "unreadable_images": [sample.id for sample in photos.unreadable],
@@ -75,7 +76,7 @@ class Evaluation:
             "annotation_notes": index.notes,
             "parameters": sum(weight.numel() for weight in model.network.parameters()),
             "scoring_seconds": scores.seconds,
-            "precision": self._precision(),
+            "precision": model.chosen_precisions(),
             "departures": model.config.training.get("departures", []),
             **(extra or {}),
         }
@@ -91,13 +92,14 @@ class Evaluation:
     ) -> tuple[FeatureSplit, Scores, Detections]:
         model, dataset, stored = self.model, self.dataset, (self.cache, self.storage)
         opened = open_photos(dataset, index, [split], backgrounds=True)
-        names, detail = {}, model.whole_detail
+        leave_out_trained(opened[split], model.trained_on)
+        names = {}
         if any(sample.exhaustive for sample in opened[split].samples):
             every = (sample for samples in index.splits.values() for sample in samples)
             names = class_names(dataset, (sample for sample in every if sample.exhaustive))
-            texts = [model.source.canonical(name) for own in names.values() for name in own]
-            found = readers(model, texts, PhraseStore(model.source).encode(texts), detecting=True)
-            detail |= detail_for(found, detecting=True)
+        texts = [model.source.canonical(name) for own in names.values() for name in own]
+        found = readers(model, texts, RecentPhrases(model.source).features, detecting=True)
+        detail = model.whole_detail | detail_for(found, detecting=True)
         state = model.config.text_state
         whole = join_features(dataset, opened, model.source, state, *stored, detail=detail)[split]
         model.check_sizes(whole.feature_sizes())
@@ -108,7 +110,7 @@ class Evaluation:
             same = {split: replace(features.photos, unreadable=[])}
             detector = join_features(dataset, same, self.baseline, "", *stored)[split]
         scores = score_split(model, features, detector, predictions)
-        return features, scores, Detections.of(model, whole, names)
+        return features, scores, Detections.of(model, whole, names, found)
 
     def _by_dataset(
         self, index: Index, split: str, scores: Scores, detections: Detections
@@ -129,15 +131,6 @@ class Evaluation:
             with Path(os.devnull).open("w", encoding="utf-8") as nowhere:
                 figures |= summaries("val", *self._score(rest, "val", nowhere)[1:])
         return figures
-
-    def _precision(self) -> dict[str, str]:
-        """What `auto` came to."""
-        parts = self.model.source.parts.items()
-        encoders = {group: chosen for group, part in parts if (chosen := part.chosen_precision())}
-        return {
-            **encoders,
-            "network": choose_precision(self.model.config.precision, self.model.device),
-        }
 
 
 def _marked(sample: Sample, record: Record) -> tuple[Sample, list[Mark]]:

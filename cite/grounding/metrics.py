@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cite.bootstrap import interval, resampled_shares
+from cite.bootstrap import interval, resampled_shares, wilson_interval
 from cite.boxes import HIT_IOU, best_iou
 from cite.datasets import Sample
 from cite.model import Answers, Queries
 
+FEW_PHOTOS = 10
 RECALL_RANKS = (1, 5, 10)
 SCORE_BINS, CONFIDENT_BINS = 10, 2  # so a score of 0.8 or more is confident
 
@@ -111,4 +112,7 @@ def reliability(bins: np.ndarray) -> dict[str, Any]:
 
 def bootstrap_interval(hits: np.ndarray, phrases: np.ndarray) -> list[float]:
     """For each photo's numbers of hits and phrases."""
-    return interval(resampled_shares(hits, phrases, np.arange(len(hits))[:, None]))
+    low, high = interval(resampled_shares(hits, phrases, np.arange(len(hits))[:, None]))
+    if len(hits) < FEW_PHOTOS or low == high:  # resampling them shows too little spread
+        return wilson_interval(hits.sum() / phrases.sum(), len(hits))
+    return [low, high]

@@ -2,9 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from functools import reduce
-from itertools import batched
-from operator import or_
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -19,7 +16,7 @@ from cite.phrases import Phrases
 from cite.pipeline.batches import asking, build_queries
 from cite.pipeline.phrase_store import PhraseStore, RecentPhrases
 from cite.regions import Regions, two_bytes
-from cite.tiles import NO_DETAIL, Detail
+from cite.tiles import Detail
 from cite.wordings import unreadable
 
 log = logging.getLogger(__name__)
@@ -48,9 +45,7 @@ class Prompter:
 
     def readers(self, prompts: Sequence[Prompt], detecting: bool) -> list[Reader]:
         texts = [self.model.source.canonical(p) for p in prompts if isinstance(p, str)]
-        found = iter(
-            readers(self.model, texts, self.phrases.features(texts), detecting) if texts else ()
-        )
+        found = iter(readers(self.model, texts, self.phrases.features, detecting))
         return [next(found) if isinstance(p, str) else self._reader_of(p) for p in prompts]
 
     def refusals(self, prompts: Sequence[Prompt]) -> dict[str, str]:
@@ -67,12 +62,9 @@ class Prompter:
         """No word is passed over in silence."""
         for reason in self.refusals(prompts).values():
             raise CiteError(reason)
-        general = self.model.general
-        for text in (prompt for prompt in prompts if isinstance(prompt, str)):
-            canonical = general.source.canonical(text)
-            reader = general.detector_of(canonical) if detecting else general
-            unread = reader.unread_words(canonical, detecting)
-            if unread and not self.readers([text], detecting)[0].match:
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        for text, (model, match) in zip(texts, self.readers(texts, detecting), strict=True):
+            if unread := not match and model.unread_words(model.source.canonical(text), detecting):
                 log.warning(f"This model cannot read {' '.join(unread)[:200]!r} in {text[:60]!r}.")
 
     def _reader_of(self, example: Example) -> Reader:
@@ -86,10 +78,7 @@ class Prompter:
 
     def detail(self, prompts: Sequence[Prompt], detecting: bool) -> Detail:
         """What the prompts' models take from a photo."""
-        parts = batched(prompts, PHRASES_AT_ONCE, strict=False)
-        return reduce(
-            or_, (detail_for(self.readers(p, detecting), detecting) for p in parts), NO_DETAIL
-        )
+        return detail_for(self.readers(prompts, detecting), detecting)
 
     def ground(
         self, asked: Asked, top: int = 1, store: PhraseStore | None = None

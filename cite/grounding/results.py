@@ -103,8 +103,10 @@ class Hits(list[Hit]):
         marks = [
             Mark(
                 hit.box,
-                f"{hit.phrase} {hit.score:.2f}" + " (absent?)" * (not hit.present),
+                hit.phrase,
                 PALETTE[number % len(PALETTE)],
+                f"{hit.score:.2f}" + " (absent?)" * (not hit.present),
+                dashed=not hit.present,
             )
             for hit, number in zip(self, self.class_ids, strict=True)
         ]

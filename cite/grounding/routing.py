@@ -30,12 +30,17 @@ class Reader(NamedTuple):
     match: Match | None = None
 
 
-def readers(model: Model, texts: Sequence[str], phrases: Phrases, detecting: bool) -> list[Reader]:
-    """For canonical phrases and their features."""
-    if not model.config.classes:
+def readers(
+    model: Model,
+    texts: Sequence[str],
+    features: Callable[[Sequence[str]], Phrases],
+    detecting: bool,
+) -> list[Reader]:
+    """For canonical phrases. Only a model with classes asks for their features."""
+    if not (model.config.classes and texts):
         return [Reader(model.detector_of(text) if detecting else model) for text in texts]
-    others = readers(model.base or model.zero_shot, texts, phrases, detecting)
-    matches = model.vocabulary.match(texts, phrases)
+    others = readers(model.base or model.zero_shot, texts, features, detecting)
+    matches = model.vocabulary.match(texts, features(texts))
     return [Reader(model, m) if m else other for m, other in zip(matches, others, strict=True)]
 
 
@@ -63,7 +68,7 @@ class Route(NamedTuple):
 
 
 def routes(model: Model, queries: Queries, detecting: bool) -> Iterator[Route]:
-    found = readers(model, queries.texts, queries.phrases, detecting)
+    found = readers(model, queries.texts, lambda _: queries.phrases, detecting)
     for own in {id(reader.model): reader.model for reader in found}.values():
         is_own = torch.tensor([reader.model is own for reader in found])
         rows = is_own[queries.phrase_of].nonzero()[:, 0]

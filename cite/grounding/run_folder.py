@@ -22,8 +22,12 @@ LOCK = ".cite.lock"
 RESULTS = (METRICS, MODEL, CHECKPOINT)
 # Without the file that a run writes earlier, these are somebody else's.
 WRITTEN_AFTER = {PREDICTIONS: MODEL, EXAMPLES: MODEL, TUNED_BACKBONE: CHECKPOINT}
-NO_EFFECT = ("run_dir", "cache_dir", "logger")  # on a run's result
-EARLIER_DEFAULTS = {"text.vectors": ("contexts", "captions"), "dataset.exhaustive": (None, False)}
+NO_EFFECT = ("run_dir", "cache_dir", "logger", "workers")  # on a run's result
+EARLIER_DEFAULTS = {
+    "text.vectors": ("contexts", "captions"),
+    "dataset.exhaustive": (None, False),
+    "optim.patience": (None, 5),
+}
 
 
 class AlreadyFinished(CiteError):

@@ -2,11 +2,12 @@
 
 import json
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -33,7 +34,7 @@ from cite.pipeline.cache import Storage
 from cite.pipeline.phrase_store import PhraseStore, RecentPhrases
 from cite.pipeline.word_store import WordStore
 from cite.registry import Settings, parse
-from cite.runtime import EncoderPrecision, Precision, Runtime, autocast
+from cite.runtime import EncoderPrecision, Precision, Runtime, autocast, choose_precision
 from cite.storage import (
     Tensors,
     link_or_copy,
@@ -46,9 +47,10 @@ from cite.storage import (
 from cite.tiles import NO_DETAIL, USUAL_TILES, Detail
 from cite.wordings import Wordings, as_caption
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 LATIN = ["LATIN"]
 CONFIG, WEIGHTS, TEXT_STATE = "config.json", "weights.safetensors", "text.safetensors"
+TRAINED_ON = "trained_on.safetensors"
 BASE = "base"  # the folder of the model that answers the phrases which this one was not taught
 
 
@@ -116,6 +118,8 @@ class Model:
     device: torch.device
     base: Model | None = None
     captions: PhraseStore | None = None  # if it detects a phrase by `as_caption` of it
+    # `Photos.marks` of all that it and its parents were trained on; unknown up to format 6.
+    trained_on: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
 
     @classmethod
     def of_detector(cls, source: FeatureSource, sizes: Sizes, device: torch.device) -> Model:
@@ -256,6 +260,9 @@ class Model:
             self.config.precision = "32-true"
         return self.source.set_precision(precision)
 
+    def chosen_precisions(self) -> dict[str, str]:
+        return chosen_precisions(self.source, self.config.precision, self.device)
+
     def check_sizes(self, found: Sizes) -> None:
         if found != self.config.sizes:
             raise CiteError(f"The model takes features of {self.config.sizes}, not {found}.")
@@ -271,6 +278,7 @@ class Model:
             if self.text_file:
                 # A link, so that a sweep's runs share one PCA projection on disk.
                 link_or_copy(self.text_file, partial / TEXT_STATE)
+            write_tensors(partial / TRAINED_ON, {"photos": torch.from_numpy(self.trained_on)})
             parts = {group: _export(p, group, partial) for group, p in self.source.parts.items()}
             self._save_network(partial, self.source.gather(parts))
 
@@ -281,6 +289,15 @@ class Model:
         write_json(folder / CONFIG, self.config.model_dump(mode="json") | changes)
         if self.base:
             self.base._save_network(folder / BASE, features)
+
+
+def chosen_precisions(
+    source: FeatureSource, precision: Precision, device: torch.device
+) -> dict[str, str]:
+    """What `auto` comes to, for each encoder and for the network."""
+    parts = source.parts.items()
+    encoders = {group: chosen for group, part in parts if (chosen := part.chosen_precision())}
+    return {**encoders, "network": choose_precision(precision, device)}
 
 
 def _fitted(source: FeatureSource) -> ZeroShotScores:
@@ -296,6 +313,8 @@ def load_model(folder: Path, runtime: Runtime) -> Model:
         source = FEATURES.build(config.features).place(runtime)
         for group, part in source.parts.items():
             _point_at_own_files(part, folder)
+            if config.format_version < 7:
+                part.as_earlier()
             if own_copy(folder, group).is_dir():
                 part.use_copy(own_copy(folder, group))
         text_file = folder / TEXT_STATE if config.text_state else None
@@ -304,7 +323,10 @@ def load_model(folder: Path, runtime: Runtime) -> Model:
             if tensors_digest(state) != config.text_state:
                 raise DamagedFileError(f"{text_file} belongs to another model.")
             source.load_state(state)
-        return _load_networks(folder, config, source, text_file, runtime.device)
+        model = _load_networks(folder, config, source, text_file, runtime.device)
+        if (folder / TRAINED_ON).exists():
+            model.trained_on = read_tensors(folder / TRAINED_ON)["photos"].numpy().copy()
+        return model
     except DamagedFileError as error:
         raise DamagedFileError(f"{error} Copy the model folder again, or retrain.") from error
     except CiteError as error:
@@ -359,7 +381,7 @@ def _from_format_1(values: dict[str, Any]) -> dict[str, Any]:
     else:
         features, key = encoders | {"name": "encoders"}, 0
     sizes = Sizes(region, phrase - key, key)
-    return values | {"format_version": FORMAT_VERSION, "features": features, "sizes": sizes}
+    return values | {"features": features, "sizes": sizes}
 
 
 def _load_weights(network: Network, weights: Tensors) -> None:

@@ -1,7 +1,7 @@
 """Language models that answer a chat: behind an OpenAI-compatible endpoint, or in this process."""
 
 import os
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
@@ -42,6 +42,7 @@ class Endpoint:
         self.client = openai.OpenAI(
             base_url=url, api_key=key or "(none)", timeout=timeout, max_retries=RETRIES
         )
+        self.options = {"temperature": 0, "max_completion_tokens": LONGEST_REPLY}
 
     def identity(self) -> dict[str, Any]:
         return {"name": self.url, "model": self.model}
@@ -51,10 +52,7 @@ class Endpoint:
 
         tries = f"{RETRIES + 1} times"
         try:
-            completion = self.client.chat.completions.create(
-                model=self.model, messages=messages, temperature=0, max_tokens=LONGEST_REPLY
-            )
-            return completion.choices[0].message.content or ""
+            return self._completion(messages).choices[0].message.content or ""
         except openai.APITimeoutError:
             problem = f"gave no answer in {self.timeout:g} s, {tries}"
         except openai.APIConnectionError:
@@ -70,6 +68,19 @@ class Endpoint:
             problem = "did not answer as a chat endpoint does. Its URL usually ends in /v1"
         # Outside the handlers, so that no traceback holds a reply that may quote the key.
         raise CiteError(f"The language model at {self.url} {problem}.")
+
+    def _completion(self, messages: Any) -> Any:
+        import openai
+
+        ask = partial(self.client.chat.completions.create, model=self.model, messages=messages)
+        try:
+            return ask(**self.options)
+        except openai.BadRequestError as error:
+            if error.param not in self.options:
+                raise
+        # A model that reasons refuses a temperature, and would spend the limit on its thoughts.
+        self.options = {}
+        return ask()
 
 
 class LocalModel:

@@ -15,7 +15,7 @@ from cite.errors import CiteError, import_extra, reason
 from cite.features.frozen import Frozen, freeze
 from cite.features.hub import SMALL_FILES, Snapshot, load_pretrained, snapshot
 from cite.features.layers import Tower
-from cite.runtime import EncoderPrecision, Runtime, choose_encoder_precision
+from cite.runtime import EncoderPrecision, Runtime, choose_encoder_precision, one_pass_at_a_time
 
 DEFAULT_ENCODER = "google/siglip-base-patch16-224"
 # OpenAI's ResNet-50 is published for OpenCLIP, and not for transformers.
@@ -59,7 +59,7 @@ class DualEncoder(ABC):
         """-> (N, embeddings a photo, D)."""
         self.prepare()
         pixels = self.pixels(photos).to(self.device)
-        with self._autocast():
+        with one_pass_at_a_time(self.device), self._autocast():
             embedded = self.embed_pixels(pixels)
         return embedded.reshape(len(photos), -1, embedded.shape[-1]).float().cpu()
 

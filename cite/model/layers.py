@@ -1,8 +1,13 @@
 """The layers that the networks are made of."""
 
+from collections.abc import Callable, Iterable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+MOMENTUM = 0.1
 
 
 class Block(nn.Module):
@@ -12,6 +17,7 @@ class Block(nn.Module):
         super().__init__()
         self.linear = nn.Linear(inputs, outputs, bias=False)
         self.norm = nn.BatchNorm1d(outputs)
+        self.momentum = MOMENTUM
 
     def forward(self, rows: Tensor) -> Tensor:
         norm = self.norm
@@ -19,7 +25,7 @@ class Block(nn.Module):
         learning = self.training and len(rows) > 1
         statistics = norm.running_mean, norm.running_var
         return F.batch_norm(
-            self.linear(rows), *statistics, norm.weight, norm.bias, learning
+            self.linear(rows), *statistics, norm.weight, norm.bias, learning, self.momentum
         ).relu_()
 
     def folded(self) -> tuple[Tensor, Tensor]:
@@ -28,6 +34,24 @@ class Block(nn.Module):
         assert norm.running_mean is not None and norm.running_var is not None
         gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
         return self.linear.weight * gain[:, None], norm.bias - norm.running_mean * gain
+
+
+@torch.no_grad()
+def settle_statistics(network: nn.Module, run: Callable[[Any], Any], batches: Iterable) -> None:
+    """Give batch norm the statistics of the present weights, without dropout.
+
+    The running ones trail by dozens of steps, which on small data is most of the training.
+    """
+    blocks = [block for block in network.modules() if isinstance(block, Block)]
+    was_training = network.training
+    network.eval()
+    for count, batch in enumerate(batches, start=1):
+        for block in blocks:
+            block.training, block.momentum = True, 1 / count
+        run(batch)
+    for block in blocks:
+        block.momentum = MOMENTUM
+    network.train(was_training)
 
 
 class ConceptEmbeddings(nn.Module):

@@ -2,22 +2,26 @@
 
 import json
 import shutil
+import uuid
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
+from filelock import FileLock, Timeout
 
 from cite.compiled import ABOUT, GRAPHS, cache_folder
-from cite.errors import CiteError, DamagedFileError
+from cite.errors import CiteError, DamagedFileError, in_bytes
 from cite.regions import Regions, two_bytes
 from cite.runtime import Runtime
 from cite.storage import Tensors, digest, read_tensors, write_json
 
 Storage = Literal["float16", "uint8", "none"]
 
-SPARE_BYTES = 200 << 20  # left free for logs and the saved model
+JOBS = "jobs"  # with a lock for each that is running
+SPARE_BYTES = 200_000_000  # left free for logs and the saved model
 
 
 class Group(NamedTuple):
@@ -75,13 +79,33 @@ class Cache:
             )
         return found
 
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """For a job that could not go on if its files were pruned."""
+        path = self.folder / JOBS / f"{uuid.uuid4().hex}.lock"
+        try:
+            with FileLock(path):
+                yield
+        finally:
+            with suppress(OSError):
+                path.unlink()
+
+    def require_idle(self) -> None:
+        for path in self.folder.glob(f"{JOBS}/{'[0-9a-f]' * 32}.lock"):
+            try:
+                with FileLock(path, timeout=0):  # so its job was killed
+                    pass
+            except Timeout:
+                raise CiteError(f"A run is using {self.folder}. Prune once it has ended.") from None
+            path.unlink(missing_ok=True)
+
     def require_space(self, needed: int) -> None:
         free = shutil.disk_usage(self.folder).free
         if needed + SPARE_BYTES > free:
             raise CiteError(
-                f"The features need {needed / 1e9:,.1f} GB, and {self.folder} has "
-                f"{free / 1e9:,.1f} GB free. Set cache_dir to a larger disk, or use "
-                "cache_storage=uint8 (half the size) or none."
+                f"The features need {in_bytes(needed)}, and the run {in_bytes(SPARE_BYTES)} more, "
+                f"but {self.folder} has {in_bytes(free)} free. Set cache_dir to a larger disk, "
+                "or use cache_storage=uint8 (half the size) or none."
             )
 
 

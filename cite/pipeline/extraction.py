@@ -9,7 +9,7 @@ import numpy as np
 
 from cite import ranks
 from cite.datasets import Dataset
-from cite.errors import PhotoError, catching
+from cite.errors import PhotoError, catching, in_bytes
 from cite.images import read_photo
 from cite.pipeline.photos import Photos, may_pass_over, pass_over
 from cite.pipeline.region_store import RegionStore, Request
@@ -88,7 +88,7 @@ def _fill(
         photos = len(pending) * ranks.count()
         needed = largest_entry(probes) * photos
         store.cache.require_space(needed)
-        log.info(f"Encoding {photos:,} photos: {needed / 1e9:,.2f} GB in {store.cache.folder}")
+        log.info(f"Encoding {photos:,} photos: {in_bytes(needed)} in {store.cache.folder}")
     label = "Checking photos" if store.storage == "none" else "Encoding photos"
     outcomes = progress(map_on_cores(catching(fill), pending), label, "photo", len(pending))
     for outcome, job in zip(outcomes, pending, strict=True):

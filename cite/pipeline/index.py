@@ -14,6 +14,7 @@ from filelock import FileLock
 
 import cite.datasets
 from cite.datasets import SPLITS, Dataset, Phrase, Sample
+from cite.datasets.checks import checked_samples
 from cite.errors import CiteError
 from cite.pipeline.cache import Cache, read_entry
 from cite.storage import (
@@ -130,7 +131,7 @@ def _write_lines(dataset: Dataset, path: Path) -> Tensors:
     dataset.take_notes()
     with ExitStack() as stack:
         file = stack.enter_context(stack.enter_context(replacing(path)).open("wb"))
-        for split, sample in dataset.read():
+        for split, sample in checked_samples(dataset):
             line = _line(sample)
             row = file.tell(), len(line), len(sample.phrases), members[sample.origin]
             spans[split].extend(row)

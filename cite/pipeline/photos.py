@@ -30,7 +30,12 @@ class Photos:
     faulty_boxes: Counter[str] = field(default_factory=Counter)
     skipped_images: int = 0
     skipped_phrases: int = 0
-    shared_images: int = 0  # left out of train because val or test has the same file
+    shared_images: int = 0  # left out of train since val or test has the file, or the reverse
+
+    @property
+    def marks(self) -> np.ndarray:
+        """A short digest of each file."""
+        return np.array([int(digest[:15], 16) for digest in self.digests], np.int64)
 
     def keep(self, chosen: np.ndarray) -> None:
         self.samples, self.digests = self.samples.select(chosen), self.digests[chosen]
@@ -149,3 +154,17 @@ def leave_out_shared(train: Photos, held_out: list[Photos]) -> None:
         )
         train.keep(~shared)
     train.shared_images = int(shared.sum())
+
+
+def leave_out_trained(photos: Photos, trained_on: np.ndarray) -> None:
+    """Keep a photo out of val and test if the model has learned from the same file."""
+    shared = np.isin(photos.marks, trained_on)
+    if photos.split == "train" or not shared.any():
+        return
+    photos.keep(~shared)
+    photos.shared_images = int(shared.sum())
+    if not photos.samples.phrase_counts.any():
+        raise CiteError(
+            f"The model was trained on all these {photos.split} photos, so they would say nothing "
+            "about new ones. Give it others, or score them as split=train."
+        )

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from cite import ranks
 from cite.datasets import Sample
-from cite.features import Corpus, FeatureSource, Phrases
+from cite.features import Can, Corpus, FeatureSource, Phrases
 from cite.pipeline.cache import Cache, entry_path, read_entry
 from cite.pipeline.index import Samples
 from cite.regions import two_bytes
-from cite.runtime import progress
+from cite.runtime import progress, require_main_process
 from cite.storage import digest, read_tensors, write_tensors
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,8 @@ class PhraseStore:
         self.rows: dict[str, int] = {}
 
     def encode(self, canonical: Sequence[str]) -> Phrases:
+        if Can.ENCODE_PHOTOS in self.source.can:  # stored features are only looked up
+            require_main_process()
         return self.source.encode_phrases(canonical).map(two_bytes)
 
     def fields(self, canonical: Sequence[str]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from cite.pipeline.cache import Cache, Storage, entry_path, pack_regions, read_e
 from cite.pipeline.detail import encode_detail, prepare_detail, with_detail
 from cite.pipeline.lazy_photo import LazyPhoto
 from cite.regions import Regions
+from cite.runtime import require_main_process
 from cite.storage import Tensors, digest, read_tensors, tensors_digest, write_tensors
 from cite.tiles import NO_DETAIL, Detail
 
@@ -75,8 +76,9 @@ class RegionStore:
 
     def get(self, request: Request) -> Regions:
         """The regions in the annotated size, for a request that `has` or `compute` has seen."""
-        entries = self._look_up(request, verify=False) or self.compute(request)
-        regions = self._unpack(entries)
+        if not (entries := self._look_up(request, verify=False)):
+            require_main_process()
+        regions = self._unpack(entries or self.compute(request))
         return regions.resized(request.sample.size or regions.size)
 
     def _unpack(self, entries: list[Tensors]) -> Regions:

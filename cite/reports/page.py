@@ -8,7 +8,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
+from PIL import Image
 
+from cite.drawing import tiles_of
 from cite.errors import CiteError
 from cite.grounding.run_folder import EXAMPLES
 from cite.images import read_photo
@@ -40,8 +42,8 @@ class Writer:
     def figure(self, name: str, figure: Figure) -> str:
         """Returns the picture as the page holds it."""
         buffer = io.BytesIO()
-        with warnings.catch_warnings(action="ignore"):  # of glyphs that the font lacks
-            figure.savefig(buffer, format="png", dpi=110)
+        with warnings.catch_warnings(action="ignore"):  # of glyphs that the fonts lack
+            figure.savefig(buffer, format="png", dpi=180)
         self.file(f"{name}.png", buffer.getvalue())
         return _inline(buffer.getvalue(), "png")
 
@@ -54,6 +56,9 @@ def write_report(root: Path) -> tuple[Path, Table, list[Variant]]:
     earlier = _earlier_files(out.folder)
     try:
         summary = out.table(tables.systems(variants))
+        best = tables.best_on_val(summary) if _same_data(variants) else None
+        with plots.with_fonts():
+            pictures = _curves(variants, out) | {"details": _details(variants, out)}
         content = {
             "title": root.resolve().name,
             "unfinished": [path.relative_to(root) for path in unfinished],
@@ -61,8 +66,8 @@ def write_report(root: Path) -> tuple[Path, Table, list[Variant]]:
             "systems": summary,
             "runs": out.table(tables.each_run(variants, root)),
             "categories": plots.grouped(out.table(tables.by_category(variants)).rows, "variant"),
-            **_curves(variants, out),
-            "details": _details(variants, out),
+            "best": best and summary.rows.index(best),
+            **pictures,
         }
         templates = Environment(
             loader=PackageLoader("cite.reports", ""), autoescape=True, undefined=StrictUndefined
@@ -116,19 +121,22 @@ def _details(variants: list[Variant], out: Writer) -> list[dict[str, Any]]:
             "frequent": Table("", found.frequent),
             "top_phrases": plots.grouped(found.top_phrases, "embedding"),
             "weights": None,
-            "gallery": None,
+            "gallery": [],
         }
         if found.weights:
             figure = plots.concept_weights(found.weights)
             section["weights"] = out.figure(f"concept_weights_{number}", figure)
         if (run.folder / EXAMPLES).exists():
-            buffer = io.BytesIO()
-            read_photo(run.folder / EXAMPLES).save(buffer, "JPEG", quality=80)
-            section["gallery"] = _inline(buffer.getvalue(), "jpeg")
+            section["gallery"] = list(map(_as_jpeg, tiles_of(read_photo(run.folder / EXAMPLES))))
         sections.append(section)
     for name, rows in collected.items():
         out.table(Table(name, rows))
     return sections
+
+
+def _as_jpeg(picture: Image.Image) -> str:
+    picture.save(buffer := io.BytesIO(), "JPEG", quality=85)
+    return _inline(buffer.getvalue(), "jpeg")
 
 
 def _inline(contents: bytes, kind: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 from cite.datasets.files import expecting, read_json
 from cite.errors import CiteError
+from cite.folders import walk
 from cite.grounding.run_folder import LOGS, METRICS, MODEL, PREDICTIONS, SETTINGS, read_settings
 
 # The settings that have a column, and a curve, of their own.
@@ -38,7 +39,7 @@ class Run:
         for path in sorted(logs, key=lambda path: (len(path.parent.name), path.parent.name)):
             with path.open(newline="") as file:
                 for row in csv.DictReader(file):
-                    for name in ("train/loss", "val/accuracy"):
+                    for name in ("train/loss", "val/accuracy", "val/ap"):
                         if row.get(name) and row.get("epoch"):
                             curves[name][int(row["epoch"]) + 1] = float(row[name])
         return curves
@@ -91,9 +92,12 @@ def find_runs(folder: Path) -> tuple[list[Run], list[Path]]:
     """The finished runs, and the folders of unfinished ones."""
     if not folder.is_dir():
         raise CiteError(f"{folder} is not a folder. Give a run's or a sweep's.")
-    finished = sorted(path.parent for path in folder.rglob(PREDICTIONS))
-    finished = [path for path in finished if (path / METRICS).exists()]
-    started = {path.parent for path in folder.rglob(SETTINGS) if (path.parent / LOGS).is_dir()}
+    held: dict[str, list[Path]] = {PREDICTIONS: [], SETTINGS: []}
+    for name, entry in walk(folder):
+        if entry.name in held:
+            held[entry.name].append((folder / name).parent)
+    finished = sorted(path for path in held[PREDICTIONS] if (path / METRICS).exists())
+    started = {path for path in held[SETTINGS] if (path / LOGS).is_dir()}
     if not finished:
         raise CiteError(f"{folder} holds no finished run: there is no {METRICS} in or under it.")
     return [_read_run(path) for path in finished], sorted(started - set(finished))

@@ -3,6 +3,7 @@
 import csv
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from cite.words import normalise
 FREQUENT_PHRASES = 20
 TOP_PHRASES = 10
 ALL = "(all)"
+FIGURES = ("accuracy", "AP")  # which keep their columns, whatever they are
 ARTICLES = ("a", "an", "the")
 
 Row = dict[str, Any]
@@ -28,6 +30,21 @@ class Table(NamedTuple):
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(column for row in self.rows for column in row))
+
+    def for_page(self) -> tuple[Table, Row]:
+        """Without the columns that are the same in every row; and those, unless they are empty."""
+        same = {
+            column: self.rows[0].get(column)
+            for column in self.columns[1:]
+            if len({row.get(column) for row in self.rows}) == 1
+        }
+        varied = [
+            c for c in self.columns if c not in same or (c in FIGURES and same[c] is not None)
+        ]
+        rest = {
+            c: value for c, value in same.items() if c not in varied and value not in (None, "")
+        }
+        return Table(self.name, [{c: row.get(c) for c in varied} for row in self.rows]), rest
 
     def write(self, folder: Path) -> None:
         with (
@@ -53,7 +70,8 @@ def _mean(values: Sequence[float]) -> float | None:
 def _accuracy(variant: Variant) -> Row:
     found = variant.values(lambda metrics: metrics["accuracy"])
     deviation = stdev(found) if len(found) > 1 else None
-    return {"seeds": len(found), "accuracy": fmean(found), "deviation": deviation}
+    figures = {"accuracy": fmean(found), "deviation": deviation, "seeds": len(found)}
+    return figures | {"split": variant.runs[0].metrics["split"]}
 
 
 def systems(variants: list[Variant]) -> Table:
@@ -65,10 +83,11 @@ def systems(variants: list[Variant]) -> Table:
         {
             "system": variant.system,
             **{name: variant.settings.get(key) for key, name in AXES.items()},
-            "other settings": variant.notable,
-            "split": variant.runs[0].metrics["split"],
             **_accuracy(variant),
+            "AP": _mean(variant.values(lambda metrics: metrics.get("ap"))),
+            "other settings": variant.notable,
             "val accuracy": _mean(variant.values(lambda metrics: metrics.get("val_accuracy"))),
+            "val AP": _mean(variant.values(lambda metrics: metrics.get("val_ap"))),
             "oracle recall": _mean(variant.values(lambda metrics: metrics.get("oracle_recall"))),
             "parameters": variant.runs[0].metrics.get("parameters"),
             "scoring ms a phrase": _mean(variant.values(scoring_ms)),
@@ -78,8 +97,16 @@ def systems(variants: list[Variant]) -> Table:
     return Table("systems", rows)
 
 
+def best_on_val(systems: Table) -> Row | None:
+    """Of several rows, if all were judged by one measure."""
+    for measure in ("val AP", "val accuracy"):
+        if systems.rows[1:] and all(row[measure] is not None for row in systems.rows):
+            return max(systems.rows, key=itemgetter(measure))
+    return None
+
+
 def each_run(variants: list[Variant], root: Path) -> Table:
-    keys = ("split", "phrases", "accuracy", "val_accuracy", "epochs", "best_epoch")
+    keys = ("accuracy", "val_accuracy", "split", "phrases", "epochs", "best_epoch")
     rows = [
         {"variant": variant.label, "seed": run.settings.get("seed")}
         | {key.replace("_", " "): run.metrics.get(key) for key in keys}
@@ -126,6 +153,7 @@ def learning(variants: list[Variant]) -> Table:
             rows += [
                 {"variant": variant.label, "seed": run.settings.get("seed"), "epoch": epoch}
                 | {"loss": loss, "val accuracy": curves["val/accuracy"].get(epoch)}
+                | {"val AP": curves["val/ap"].get(epoch)}
                 for epoch, loss in sorted(curves["train/loss"].items())
             ]
     return Table("learning_curves", rows)

@@ -2,8 +2,6 @@
 
 import pickle
 import zipfile
-from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +11,12 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from cite.errors import CiteError, DamagedFileError, reason
+from cite.grounding.saved import chosen_precisions
 from cite.pipeline.photos import Photos
 from cite.storage import digest, replacing
+from cite.training.settings import Experiment
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FIELDS_IN_FORMAT_1 = 4  # of a sample, in the digest of the data
 
 
@@ -53,33 +53,66 @@ def _upgraded(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint
 
 
+class TrainingData:
+    """What is trained and validated on."""
+
+    def __init__(self, train: Photos, val: Photos) -> None:
+        self.splits = train, val
+        self.digest = self.digest_of(None)
+
+    def digest_of(self, fields: int | None) -> str:
+        return digest([digest(s.digests.tolist(), s.samples.digest(fields)) for s in self.splits])
+
+
 class EachEpoch(Checkpoint):
     """As a `Checkpoint`, it runs after the schedule has ended the epoch."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.splits: Sequence[Photos] = ()  # what is trained and validated on
+    data: TrainingData  # set before training
 
-    @cached_property
-    def data(self) -> str:
-        return data_digest(self.splits)
+    def __init__(self, path: Path, begun: dict[str, Any]) -> None:
+        self.path = path
+        self.begun = begun
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         trainer.save_checkpoint(self.path, weights_only=False)  # with the optimiser
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "data": self.data}
+        return {"format_version": FORMAT_VERSION, "data": self.data.digest, "begun": self.begun}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["format_version"] > FORMAT_VERSION:
-            raise CiteError(f"{self.path} is from a newer release. Upgrade CITE.")
-        fields = FIELDS_IN_FORMAT_1 if state["format_version"] == 1 else None
-        if state["data"] != data_digest(self.splits, fields):
+        is_first = state["format_version"] == 1
+        now = self.data.digest_of(FIELDS_IN_FORMAT_1) if is_first else self.data.digest
+        if state["data"] != now:
             raise data_changed(self.path)
 
 
-def data_digest(splits: Sequence[Photos], fields: int | None = None) -> str:
-    return digest([digest(s.digests.tolist(), s.samples.digest(fields)) for s in splits])
+def go_on_as_begun(experiment: Experiment, path: Path) -> dict[str, Any]:
+    """A continued run keeps its features and arithmetic, also on other hardware.
+
+    Gives what its checkpoints must record for that.
+    """
+    parts = experiment.source.parts
+    now = chosen_precisions(experiment.source, experiment.precision, experiment.device)
+    begun: dict[str, Any] = {"precisions": now, "by_earlier_release": False}
+    if not path.exists():
+        return begun
+    state = WholeFiles().load_checkpoint(path)["callbacks"][EachEpoch.__name__]
+    if state["format_version"] > FORMAT_VERSION:
+        raise CiteError(f"{path} is from a newer release. Upgrade CITE.")
+    begun = state.get("begun", begun | {"by_earlier_release": True})
+    for group, precision in begun["precisions"].items() - now.items():
+        if group == "network":
+            experiment.precision = precision
+            continue
+        parts[group].change("precision", precision)
+        if parts[group].chosen_precision() != precision:
+            raise CiteError(
+                f"The run in {path.parent} began with {group}.precision={precision}, which this "
+                "hardware lacks. Continue it on a machine like the first, or start a new run."
+            )
+    for part in parts.values() if begun["by_earlier_release"] else ():
+        part.as_earlier()
+    return begun
 
 
 def data_changed(since: Path) -> CiteError:

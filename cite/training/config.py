@@ -63,7 +63,7 @@ def compose(
     overrides = completed([*overrides, *chosen], given)
     with ExitStack() as stack:
         stack.callback(restore_gh_from_backup, get_gh_backup())  # the caller may use Hydra too
-        stack.enter_context(_explaining())
+        stack.enter_context(explaining())
         GlobalHydra.instance().clear()
         hydra.initialize_config_module("cite.conf")
         searched = []
@@ -82,7 +82,7 @@ def completed(
     overrides: list[str], given: Mapping[str, Any], recognising: bool = True
 ) -> list[str]:
     """Make Hydra ready for these overrides, and add the format or network that they imply."""
-    with _explaining():
+    with explaining():
         parsed = OverridesParser.create().parse_overrides(overrides)
 
     def values_of(key: str) -> list[Any]:
@@ -229,7 +229,7 @@ def _merged(base: Any, changes: Any) -> Any:
 
 
 @contextmanager
-def _explaining() -> Iterator[None]:
+def explaining() -> Iterator[None]:
     try:
         yield
     except HydraException as error:

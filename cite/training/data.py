@@ -1,7 +1,6 @@
 """Batches of whole photos, shuffled and sampled afresh each epoch."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,12 +17,13 @@ from cite.errors import CiteError
 from cite.model import Pairs, Queries
 from cite.pipeline.batches import DETAILED_PHOTOS, MAX_PHOTOS, FeatureSplit, batch_count
 from cite.pipeline.index import Samples
-from cite.training.lessons import Lessons, lessons_for
+from cite.runtime import NeedsMainProcess
+from cite.training.lessons import Lessons
 from cite.training.resident import ResidentFeatures, room_on
 from cite.training.sampling import sample_pairs
 from cite.training.settings import Experiment, Sampling
+from cite.training.workers import ByValue, Undone, count_workers
 
-MAX_WORKERS = 12
 # An epoch of the instance head repeats few photos up to so many: its refiner needs the steps.
 EPOCH_PHOTOS, MOST_REPEATS = 280, 25
 
@@ -83,15 +83,18 @@ class EpochPlans(Sampler[Plan]):
 
 
 @dataclass
-class Batches(Indexed[Pairs | Queries | None]):
+class Batches(Indexed[Pairs | Queries | Undone | None]):
     split: FeatureSplit
     sampling: Sampling | None = None  # without it, a batch is whole queries
     lessons: Lessons | None = None
 
-    def __getitem__(self, plan: Plan) -> Pairs | Queries | None:
-        places, seed = plan
-        if not places:
-            return None
+    def __getitem__(self, plan: Plan) -> Pairs | Queries | Undone | None:
+        try:
+            return self._build(*plan) if plan[0] else None
+        except NeedsMainProcess:
+            return Undone(plan)
+
+    def _build(self, places: list[int], seed: int) -> Pairs | Queries:
         if self.lessons:
             return self.lessons.queries(self.split, places, seed)
         queries = self.split.queries(places)
@@ -101,22 +104,24 @@ class Batches(Indexed[Pairs | Queries | None]):
 
 
 class GroundingData(LightningDataModule):
-    def __init__(self, train: FeatureSplit, val: FeatureSplit, experiment: Experiment) -> None:
+    def __init__(
+        self,
+        train: FeatureSplit,
+        val: FeatureSplit,
+        experiment: Experiment,
+        lessons: Lessons | None = None,
+    ) -> None:
         super().__init__()
         sampling = experiment.sampling
         optimisation, device = experiment.optimisation, experiment.device
         self.resident = None
         if sampling and not optimisation.backbone_lr and experiment.storage != "none":
             self.resident = ResidentFeatures.if_they_fit(train, device, room_on(device))
-        lessons = lessons_for(experiment, train.photos.samples)
         self.train = Batches(self.resident.split if self.resident else train, sampling, lessons)
         self.val = Batches(val)
-        # A GPU outruns one process's sampling. Workers must not need the GPU's encoders.
-        stored = experiment.storage != "none" and train.phrases.complete
-        self.workers = 0
-        if device.type == "cuda" and stored and hasattr(os, "sched_getaffinity"):
-            cores = len(os.sched_getaffinity(0)) // experiment.devices_a_node
-            self.workers = max(0, min(MAX_WORKERS, cores - 1))
+        is_stored = experiment.storage != "none" and train.phrases.complete
+        self.workers = count_workers(experiment, is_stored)
+        self.pins = device.type == "cuda" and self.workers > 0
         most_photos = math.inf if sampling and not optimisation.backbone_lr else MAX_PHOTOS
         shares = epoch_shares(experiment.dataset, train.photos.samples)
         photos, phrases = sum(s.photos for s in shares), sum(s.phrases for s in shares)
@@ -136,7 +141,8 @@ class GroundingData(LightningDataModule):
             batch_size=None,
             sampler=self.plans,
             num_workers=self.workers,
-            pin_memory=bool(self.workers),
+            collate_fn=ByValue if self.workers else None,
+            pin_memory=self.pins,
             # Any other way would copy the memory-mapped phrases into each worker.
             multiprocessing_context="fork" if self.workers else None,
         )
@@ -145,6 +151,9 @@ class GroundingData(LightningDataModule):
         # A rank with no photos still needs a batch, or Lightning would skip its hooks.
         batches = ranks.share(list(self.val.split.scoring_batches(self.val_photos))) or [[]]
         return DataLoader(self.val, batch_size=None, sampler=[(places, 0) for places in batches])
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return self.train[batch.plan] if isinstance(batch, Undone) else batch
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         return self.resident.fill(batch) if self.resident and isinstance(batch, Pairs) else batch

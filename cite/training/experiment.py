@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from cite.datasets import DATASETS
+from cite.datasets.splitting import SPLITTING
 from cite.errors import CiteError
 from cite.features import FEATURES, Can, FeatureSource
 from cite.features.encoders import REGISTRIES as ENCODER_GROUPS
@@ -104,6 +105,7 @@ def experiment_from(config: Config) -> Experiment:
         logger=options.logger,
         trainer=options.trainer.for_lightning(),
         seed=options.seed,
+        workers=options.workers,
         devices=options.trainer.devices,
     )
 
@@ -146,14 +148,18 @@ def evaluation_from(config: Config) -> tuple[Evaluation, str]:
     options = parse(EvaluateOptions, {k: v for k, v in config.values.items() if k not in unused})
     cache = Cache(options.cache_dir)
     runtime = cache.runtime(options.trainer.device())
-    dataset, model = DATASETS.build(options.dataset), open_model(options.checkpoint, runtime)
+    model = open_model(options.checkpoint, runtime)
     decided = {*SAVED_GROUPS, "recipe", "sampling", "optim", "init_from"}
     _keep_saved(model, config, decided, "the saved model decides it")
     trained_on = model.config.training.get("dataset", "NAME")
-    if "dataset" not in config.typed and dataset.name == "shapes" != trained_on:
+    is_same_kind = options.dataset["name"] == trained_on
+    if "dataset" not in config.typed and options.dataset["name"] == "shapes" and not is_same_kind:
         raise CiteError(f"Name the data set to evaluate on, as in dataset={trained_on}.")
 
-    # Unless told otherwise, compute as the training run did, so that its figure repeats.
+    # Unless told otherwise, split and compute as the training run did, so that its figure repeats.
+    own = model.config.training.get("splitting", {}) if is_same_kind else {}
+    kept = (key for key in SPLITTING if key in own and f"dataset.{key}" not in config.typed)
+    dataset = DATASETS.build(options.dataset | {key: own[key] for key in kept})
     if "trainer.precision" in config.typed:
         model.config.precision = options.trainer.precision
     storage = options.cache_storage if "cache_storage" in config.typed else model.config.storage

@@ -7,9 +7,11 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from hydra.errors import HydraException
+from hydra.utils import instantiate
 from lightning import Callback, Trainer
 from lightning.pytorch import loggers
-from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
@@ -18,7 +20,6 @@ from cite import ranks
 from cite.errors import CiteError, missing_extra, reason
 from cite.grounding.run_folder import CHECKPOINT, LOGS
 from cite.model import Criterion, Network
-from cite.pipeline.batches import FeatureSplit
 from cite.runtime import choose_precision
 from cite.training.checkpoints import EachEpoch, WholeFiles
 from cite.training.data import GroundingData
@@ -29,7 +30,10 @@ from cite.training.settings import Experiment, LoggerName
 log = logging.getLogger(__name__)
 
 
-def build_trainer(experiment: Experiment, folder: Path) -> tuple[Trainer, Schedule]:
+def build_trainer(
+    experiment: Experiment, folder: Path, begun: dict[str, Any]
+) -> tuple[Trainer, Schedule]:
+    """`begun` is from `go_on_as_begun`."""
     for name in ("lightning.pytorch", "lightning.fabric"):  # they list devices, and give tips
         logging.getLogger(name).setLevel(logging.WARNING)
     schedule = Schedule()
@@ -53,16 +57,34 @@ def build_trainer(experiment: Experiment, folder: Path) -> tuple[Trainer, Schedu
     if experiment.cluster:
         # Buffers are averaged before each validation instead.
         options["strategy"] = DDPStrategy(forward_sync_buffers=False)
-    callbacks: list[Callback] = [schedule]
+    callbacks: list[Callback] = [schedule, *_users_own(options, "callbacks")]
+    if any(isinstance(callback, Checkpoint) for callback in callbacks):
+        raise CiteError("trainer.callbacks: a run keeps its own checkpoint, and its best model.")
     if options.get("enable_checkpointing", True):
-        callbacks.append(EachEpoch(folder / CHECKPOINT))
-    if options["enable_progress_bar"]:
+        callbacks.append(EachEpoch(folder / CHECKPOINT, begun))
+    if options["enable_progress_bar"] and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(TQDMProgressBar())
     plugins = [WholeFiles(), experiment.cluster or LightningEnvironment()]
+    plugins += _users_own(options, "plugins")
     try:
         return Trainer(callbacks=callbacks, plugins=plugins, **options), schedule
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise CiteError(f"trainer: {reason(error)}") from error
+
+
+def _users_own(options: dict[str, Any], key: str) -> list[Any]:
+    """Takes them out of the options. They come from the user's command, never from a saved run."""
+    given = options.pop(key, None) or []
+    listed = given if isinstance(given, list) else [given]
+    if not all(isinstance(item, dict) and "_target_" in item for item in listed):
+        raise CiteError(f"Name each by its class, as in '+trainer.{key}=[{{_target_:my.Class}}]'.")
+    try:
+        return [
+            instantiate(item, _convert_="all", _execution_whitelist_=str(item["_target_"]))
+            for item in listed
+        ]
+    except HydraException as error:
+        raise CiteError(f"trainer.{key}: {' '.join(str(error).split())}") from error
 
 
 def fit(
@@ -71,24 +93,23 @@ def fit(
     experiment: Experiment,
     network: Network,
     criterion: Criterion,
-    train: FeatureSplit,
-    val: FeatureSplit,
+    data: GroundingData,
     is_trained: bool,
 ) -> None:
     """Train `network`, or continue from the checkpoint, and leave it with its best weights."""
-    data = GroundingData(train, val, experiment)
     if experiment.trainer.get("max_epochs") is None:
         trainer.fit_loop.max_epochs = experiment.optimisation.epochs_for(len(data.plans))
+    saver = trainer.checkpoint_callback
     module = GroundingModule(
         network.train(),
         criterion,
         experiment.optimisation,
         experiment.seed,
         experiment.head is not None,
+        settles=not (isinstance(saver, EachEpoch) and saver.begun["by_earlier_release"]),
     )
     resume = None
-    if isinstance(saver := trainer.checkpoint_callback, EachEpoch):
-        saver.splits = train.photos, val.photos
+    if isinstance(saver, EachEpoch):
         resume = ranks.on_main(lambda: saver.path if saver.path.exists() else None)
     with redirect_stdout(sys.stderr), _passing_on_interrupts(trainer.default_root_dir):
         if not resume and (experiment.architecture.starts_well or is_trained):

@@ -14,6 +14,7 @@ from cite import ranks
 from cite.errors import CiteError
 from cite.grounding.run_folder import METRICS, as_recorded, claim, recorded_settings
 from cite.logs import reporting
+from cite.pipeline.cache import Cache
 from cite.registry import parse
 from cite.storage import write_json
 from cite.training import launch
@@ -55,6 +56,8 @@ def run_job(task: Task, config: Config, folder: Path, in_sweep: bool = False) ->
         # Weight decay drives unused weights to denormal numbers, which are slow on Intel CPUs.
         torch.set_flush_denormal(True)
         stack.callback(torch.set_flush_denormal, False)
+        cache_dir = config.values["cache_dir"]
+        stack.enter_context(Cache(cache_dir and Path(str(cache_dir))).in_use())
         if task == "evaluate":
             ranks.on_main(lambda: stack.enter_context(claim(folder)))
             evaluation, split = evaluation_from(config)

@@ -1,7 +1,7 @@
 """The LightningModule for every recipe."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from itertools import chain
 from statistics import fmean
 from typing import Any, Literal
@@ -16,10 +16,12 @@ from cite.boxes import area
 from cite.grounding.average_precision import LOWEST_SCORE, Answered, InstanceTally, judge_instances
 from cite.grounding.metrics import top_hits
 from cite.model import BoxCalibration, Criterion, Network, Pairs, Queries, decode, decode_instances
+from cite.model.layers import settle_statistics
 from cite.storage import Tensors, digest
 from cite.training.settings import Optimisation
 
 SGD_RATE = 0.1  # of Adam's
+SETTLING_BATCHES = 8
 WARM_UP = 0.05  # of all steps, in the cosine schedule
 
 
@@ -31,6 +33,7 @@ class GroundingModule(LightningModule):
         optimisation: Optimisation,
         seed: int,
         detects: bool = False,
+        settles: bool = True,
     ) -> None:
         super().__init__()
         self.network = network
@@ -38,6 +41,7 @@ class GroundingModule(LightningModule):
         self.optimisation = optimisation
         self.seed = seed
         self.detects = detects  # if so, val is judged by AP
+        self.recent: deque[Pairs] = deque(maxlen=SETTLING_BATCHES if settles else 0)
         self.answers: list[tuple[str, list[Answered]]] = []  # of each val photo, with its data set
         self.counts: Counter[tuple[str, str]] = Counter()  # by measure and data set
         self.stage: Literal["adam", "sgd"] = "adam"
@@ -64,6 +68,9 @@ class GroundingModule(LightningModule):
     def on_train_batch_start(self, batch: Any, batch_index: int) -> None:
         if batch_index == 0:  # so that a continued run draws the same dropout
             torch.manual_seed(int(digest(self.seed, self.current_epoch, ranks.own())[:15], 16))
+            self.recent.clear()
+        if isinstance(batch, Pairs):
+            self.recent.append(batch)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_index: int) -> None:
         if self.averaged:
@@ -79,6 +86,8 @@ class GroundingModule(LightningModule):
         self._agree_on_statistics()  # for the checkpoint, if no validation has run
 
     def on_validation_start(self) -> None:
+        with self.trainer.precision_plugin.forward_context():
+            settle_statistics(self.candidate, self.candidate.forward_training, self.recent)
         self._agree_on_statistics()
 
     def _agree_on_statistics(self) -> None:

@@ -70,7 +70,7 @@ class CommonOptions(Settings):
     seed: int = Field(default=0, ge=0, lt=1 << 32)
     plugins: list[str] = Field(default=[])  # modules that register your own components
     dataset: dict[str, Any]
-    detector: dict[str, Any] = Field(default=Detector().model_dump(exclude={"name"}))
+    detector: dict[str, Any] = Field(default=Detector().model_dump(exclude={"name", "padding"}))
     detector_baseline: bool = True  # score the untrained detector beside a model without one
     trainer: TrainerOptions = TrainerOptions()
 
@@ -82,6 +82,8 @@ class CommonOptions(Settings):
 class TrainOptions(CommonOptions):
     init_from: str | None = None  # a saved model to fine-tune
     logger: LoggerName = "csv"  # tensorboard or wandb, besides the CSV log
+    # Processes that build batches. By default none on a CPU, and up to 12 for a GPU.
+    workers: int | None = Field(default=None, ge=0, le=256)
     paper: Paper = Paper()
     sampling: Sampling = Sampling()
     optim: Optimisation = Optimisation()

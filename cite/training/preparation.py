@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from importlib.metadata import version
 from itertools import chain
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from lightning import seed_everything
 
+from cite.datasets.splitting import SPLITTING
 from cite.errors import CiteError
 from cite.features import Can, FeatureSource
 from cite.grounding.saved import LATIN, Model, ModelConfig
@@ -19,7 +22,7 @@ from cite.pipeline.batches import FeatureSplit
 from cite.pipeline.cache import Cache
 from cite.pipeline.classes import Classes, asking_classes, class_names
 from cite.pipeline.index import Samples, open_index
-from cite.pipeline.photos import Photos, leave_out_shared
+from cite.pipeline.photos import Photos, leave_out_shared, leave_out_trained
 from cite.pipeline.phrase_store import PhraseStore, fit_text, phrase_table, sample_corpus
 from cite.pipeline.splits import join_features, open_photos, require_photos
 from cite.pipeline.word_store import WordStore, texts_to_encode
@@ -42,8 +45,14 @@ CLUSTERED_PHRASES = 10_000
 FAIR_SHARE = 0.02
 
 
-def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
-    """The untrained model and the splits with their features. Quick checks come first."""
+class Prepared(NamedTuple):
+    model: Model  # untrained
+    splits: dict[str, FeatureSplit]
+    lessons: Lessons | None
+
+
+def prepare(experiment: Experiment) -> Prepared:
+    """Quick checks come first."""
     dataset, source, cache = experiment.dataset, experiment.source, experiment.cache
     architecture, head, parent = experiment.architecture, experiment.head, experiment.parent
     opened = _open_photos(experiment)
@@ -109,11 +118,13 @@ def prepare(experiment: Experiment) -> tuple[Model, dict[str, FeatureSplit]]:
     config.training = {
         "cite_version": version("cite-grounding"),
         "dataset": dataset.name,
+        "splitting": dataset.model_dump(include=set(SPLITTING)),
         "seed": experiment.seed,
         "init_from": parent and {"weights": parent.weights_digest(), **parent.config.training},
         "departures": departures_of(model),
     }
-    return model, splits
+    model.trained_on = np.union1d(train.marks, (parent or model).trained_on)
+    return Prepared(model, splits, lessons)
 
 
 def _hold_words(
@@ -164,6 +175,8 @@ def _open_photos(experiment: Experiment) -> dict[str, Photos]:
     if dataset.has_photos:
         leave_out_shared(opened["train"], [opened[split] for split in opened if split != "train"])
         require_photos(dataset, opened)
+        if experiment.parent:  # on a copy, only to hear now if none would be left to report on
+            leave_out_trained(copy(opened[splits[-1]]), experiment.parent.trained_on)
         # Each finds or downloads its files now, and not after hours of work.
         for part in source.parts.values():
             part.identity()

@@ -17,12 +17,11 @@ from cite.model import BoxCalibration, Calibration
 from cite.pipeline.batches import FeatureSplit
 from cite.pipeline.classes import Classes, asking_classes
 from cite.pipeline.splits import join_features
-from cite.training.checkpoints import data_changed, data_digest
-from cite.training.data import epoch_shares
+from cite.training.checkpoints import EachEpoch, TrainingData, data_changed, go_on_as_begun
+from cite.training.data import GroundingData, epoch_shares
 from cite.training.end_to_end import EndToEnd, with_pixels
 from cite.training.fit import build_trainer, fit
-from cite.training.lessons import lessons_for
-from cite.training.preparation import departures_of, prepare
+from cite.training.preparation import Prepared, departures_of, prepare
 from cite.training.schedule import Schedule
 from cite.training.settings import Experiment
 
@@ -36,17 +35,22 @@ def train(experiment: Experiment, folder: Path) -> dict[str, Any]:
 
     A run that was stopped continues from its checkpoint, or from its saved model.
     """
-    trainer, schedule = build_trainer(experiment, folder)
-    model, splits = prepare(experiment)
     was_saved = ranks.on_main((folder / MODEL).exists)
-    data = data_digest([splits["train"].photos, splits["val"].photos])
+    begun = {} if was_saved else go_on_as_begun(experiment, folder / CHECKPOINT)
+    trainer, schedule = build_trainer(experiment, folder, begun)
+    prepared = prepare(experiment)
+    splits = prepared.splits
+    data = TrainingData(splits["train"].photos, splits["val"].photos)
     if not was_saved:
-        model.config.training["data"] = data
-        _fit_and_save(trainer, schedule, experiment, model, splits, folder)
+        prepared.model.config.training["data"] = data.digest
+        if isinstance(saver := trainer.checkpoint_callback, EachEpoch):
+            saver.data = data
+        _fit_and_save(trainer, schedule, experiment, prepared, folder)
 
     # From the saved folder, by the code of evaluate.py: what is reported is what was saved.
     model = load_model(folder / MODEL, experiment.cache.runtime(experiment.device))
-    if model.config.training.get("data", data) != data:  # models before 0.6 do not say
+    # Models up to 0.5 do not say.
+    if model.config.training.get("data", data.digest) != data.digest:
         raise data_changed(folder / MODEL)
     summary = {key: v for key, v in model.config.training.items() if key in (*SUMMARY, "val_ap")}
     left_out = {
@@ -69,13 +73,9 @@ def train(experiment: Experiment, folder: Path) -> dict[str, Any]:
 
 
 def _fit_and_save(
-    trainer: Trainer,
-    schedule: Schedule,
-    experiment: Experiment,
-    model: Model,
-    splits: dict[str, FeatureSplit],
-    folder: Path,
+    trainer: Trainer, schedule: Schedule, experiment: Experiment, prepared: Prepared, folder: Path
 ) -> None:
+    model, splits, lessons = prepared
     train, val, dataset = splits["train"], splits["val"], experiment.dataset
     classes = len(model.config.classes)
     of_head = "1 class" if classes == 1 else f"{classes:,} classes"
@@ -93,16 +93,17 @@ def _fit_and_save(
         backbone = model.source.backbone()
         whole = EndToEnd(model.network, backbone, rate)
         train, shown = (with_pixels(backbone, dataset, split) for split in (train, val))
-        fit(trainer, schedule, experiment, whole, criterion, train, shown, is_trained)
+        data = GroundingData(train, shown, experiment, lessons)
+        fit(trainer, schedule, experiment, whole, criterion, data, is_trained)
         ranks.on_main(lambda: whole.save_backbone(folder / TUNED_BACKBONE))
         model.source = model.source.with_backbone(folder / TUNED_BACKBONE)
         model.config.training["departures"] = departures_of(model)
         state, stored = model.config.text_state, (experiment.cache, experiment.storage)
         val = join_features(dataset, {"val": val.photos}, model.source, state, *stored)["val"]
     else:
-        fit(trainer, schedule, experiment, model.network, criterion, train, val, is_trained)
+        data = GroundingData(train, val, experiment, lessons)
+        fit(trainer, schedule, experiment, model.network, criterion, data, is_trained)
 
-    lessons = lessons_for(experiment, train.photos.samples)
     _calibrate(model, val, lessons.classes if lessons else {}, detects=experiment.head is not None)
     best = schedule.best_accuracy if schedule.best_weights else None
     phrases = round(sum(share.phrases for share in epoch_shares(dataset, train.photos.samples)))

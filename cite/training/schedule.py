@@ -7,10 +7,18 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
+from cite import ranks
 from cite.errors import CiteError
 from cite.storage import Tensors
 
 log = logging.getLogger(__name__)
+
+DIVERGED = 10  # times the loss at the start
+WORTH_KEEPING = 0.2  # a lower val figure can halve by chance
+
+
+def _diverged(how: str) -> CiteError:
+    return CiteError(f"Training diverged: {how}. Lower optim.lr, and choose a new run_dir.")
 
 
 @dataclass(eq=False)
@@ -24,6 +32,8 @@ class Schedule(Callback):
     validated: bool = False
     ended: bool = False
     resumed_from: int | None = None
+    first_loss: float = math.inf  # before any step
+    last_accuracy: float = math.inf
 
     def state_dict(self) -> dict[str, Any]:
         return {part.name: getattr(self, part.name) for part in fields(self)}
@@ -40,6 +50,15 @@ class Schedule(Callback):
         self.epochs += 1
         self.validated = False
 
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
+        if self.epochs == 1 and math.isinf(self.first_loss):
+            self.first_loss = max(ranks.gather(float(outputs["loss"])))
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        start, end = self.best_accuracy, self.last_accuracy
+        if self.best_epoch == 0 and start >= WORTH_KEEPING and end < start / 2:
+            raise _diverged(f"val fell from {start:.1%} to {end:.1%}, and no epoch gained")
+
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if trainer.sanity_checking:
             return
@@ -47,7 +66,7 @@ class Schedule(Callback):
             float(v) for name, v in trainer.callback_metrics.items() if name.startswith("val/")
         ]
         accuracy = sum(accuracies) / len(accuracies)
-        self.validated = True
+        self.validated, self.last_accuracy = True, accuracy
         if accuracy > self.best_accuracy:
             self.best_accuracy, self.best_epoch = accuracy, self.epochs
             weights = module.candidate.state_dict()
@@ -62,15 +81,16 @@ class Schedule(Callback):
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         metrics = trainer.callback_metrics
         loss = float(metrics.get("train/loss", 0))
-        if not math.isfinite(loss):
-            raise CiteError(f"The loss became {loss} in epoch {self.epochs}. Lower optim.lr.")
+        if not loss < DIVERGED * max(self.first_loss, 1):
+            raise _diverged(f"the loss became {loss:.3g} in epoch {self.epochs}")
         shown = [
             f"{name} {v:.2%}"
             for name, v in metrics.items()
             if self.validated and name.startswith("val/")
         ]
         log.info(", ".join([f"Epoch {self.epochs} ({module.stage}): loss {loss:.4f}", *shown]))
-        if module.optimisation.schedule != "paper" or self.waited < module.optimisation.patience:
+        patience = module.optimisation.patience_for(trainer.num_training_batches)
+        if module.optimisation.schedule != "paper" or self.waited < patience:
             return
         if module.stage == "sgd":
             self.ended = trainer.should_stop = True

@@ -19,6 +19,7 @@ from cite.runtime import Precision
 LoggerName = Literal["csv", "tensorboard", "wandb"]
 
 COSINE_EPOCHS, MOST_COSINE_EPOCHS = 5, 50
+PATIENCE_EPOCHS, PATIENCE_STEPS = 5, 60
 COSINE_STEPS = 120  # at least
 
 
@@ -45,8 +46,12 @@ class Optimisation(Settings):
     batch_size: PositiveInt = 200  # phrases a device, on average: a batch holds whole photos
     # Validate and save a moving average of the weights over about this many epochs; 0 for none.
     average: float = Field(default=0.0, ge=0)
-    patience: PositiveInt = 5
+    patience: PositiveInt | None = None  # by default 5 epochs, or as many as make 60 steps
     min_gain: float = Field(default=0.0005, ge=0)
+
+    def patience_for(self, batches: float) -> int:
+        """On small data, a few epochs end before the network has begun to heed the phrase."""
+        return self.patience or max(PATIENCE_EPOCHS, math.ceil(PATIENCE_STEPS / max(1, batches)))
 
     def epochs_for(self, batches: int) -> int:
         """The limit on epochs where the user gives none. A small data set needs more of them."""
@@ -72,6 +77,7 @@ class Experiment:
     logger: LoggerName
     trainer: dict[str, Any]  # further arguments for Lightning's Trainer
     seed: int
+    workers: int | None = None
     devices: int | list[int] = 1  # of each node
     cluster: Any = None  # Lightning's view of the launcher, in a run of several processes
 
