@@ -3,13 +3,16 @@
     python benchmarks/ablation.py ROOT OUT [OVERRIDE...]
 
 ROOT holds flickr30k-small, refcoco and coco-large. The runs are kept in OUT, and the same command
-continues them.
+continues them. Several copies of it share the work; repeat it once they have ended.
 """
 
 import json
 import sys
+from contextlib import suppress
 from pathlib import Path
 from statistics import mean, stdev
+
+from filelock import FileLock, Timeout
 
 import cite
 
@@ -31,14 +34,18 @@ ROWS = [
 
 
 def metrics_of(root, folder, overrides):
-    if not (folder / "metrics.json").exists():
-        mixture = {"root": root, "parts": PARTS}
-        cite.train(mixture, "trainer.max_epochs=3", *overrides, run_dir=folder)
-    return json.loads((folder / "metrics.json").read_text("utf-8"))
+    """None while another copy is at work on that run."""
+    path = folder / "metrics.json"
+    with suppress(Timeout), FileLock(f"{folder}.lock", timeout=0):
+        if not path.exists():
+            mixture = {"root": root, "parts": PARTS}
+            cite.train(mixture, "trainer.max_epochs=3", *overrides, run_dir=folder)
+    return json.loads(path.read_text("utf-8")) if path.exists() else None
 
 
 def figures(metrics):
-    return [metrics["val_accuracy"], *(metrics["by_dataset"][part]["accuracy"] for part in PARTS)]
+    parts = metrics["by_dataset"]
+    return [metrics["val_accuracy"], *(parts[p]["accuracy"] for p in PARTS), parts["coco"]["ap"]]
 
 
 def cell(values):
@@ -47,14 +54,15 @@ def cell(values):
 
 
 def main(root, out, *overrides):
-    print("| | Seeds | Val | RefCOCO | COCO names | Flickr30K |\n" + "| --- " * 6 + "|")
+    print("| | Seeds | Val | RefCOCO | COCO names | Flickr30K | COCO AP |\n" + "| --- " * 7 + "|")
     for label, changes, seeds in ROWS:
         runs = [
             metrics_of(root, Path(out, ",".join(own)), [*own, *overrides])
             for own in ([*changes, f"seed={seed}"] for seed in range(seeds))
         ]
-        cells = map(cell, zip(*map(figures, runs), strict=True))
-        print(f"| {label} | {seeds} | {' | '.join(cells)} |", flush=True)
+        finished = [figures(metrics) for metrics in runs if metrics]
+        cells = map(cell, zip(*finished, strict=True))
+        print(f"| {label} | {len(finished)} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -182,7 +182,7 @@ def test_two_runs_share_a_cache(small, root, tmp_path):
 
 def test_too_little_disk_is_reported_first(opened, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
-    with pytest.raises(CiteError, match="GB free"):
+    with pytest.raises(CiteError, match=r"need 180 kB.* 1\.00 kB free"):
         opened()
     assert not entries(tmp_path, "regions")
 

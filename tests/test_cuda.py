@@ -1,4 +1,4 @@
-"""The GPU's fast path against plain torch on the CPU."""
+"""The GPU's fast path against plain torch on the CPU, and every command on it."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +7,9 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
+from cite.cli.main import main
 from cite.features.detector import Detector
+from cite.matching.matcher import METHODS
 from cite.runtime import Runtime, choose_device
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -40,3 +42,23 @@ def test_phrases_owe_nothing_to_padding(detectors):
     for phrases in (["a longer one", "red"], ["hat"], ["x" * 30]):
         found, wanted = (source.encode_phrases(phrases).embeddings for source in (fast, plain))
         assert F.cosine_similarity(found.cpu(), wanted).min() > least
+
+
+def test_both_recipes_train_and_every_command_runs(
+    run, small, on_detector, tiny_siglip, shapes_root, capsys, monkeypatch
+):
+    monkeypatch.setattr(METHODS["default"], "descriptions", METHODS["default"].descriptions[:8])
+    quick = ["trainer.accelerator=cuda", "trainer.max_epochs=1", "workers=1"]
+    paper, reader = (str(run(*small, *own, *quick)[1]) for own in ([], on_detector))
+    photos = shapes_root / "flickr30k-images"
+    photo, models = str(photos / "test0.jpg"), ["--encoder", str(tiny_siglip), "--detector", reader]
+    for command in (
+        ["ground", photo, "a red circle", "--checkpoint", paper],
+        ["ground", photo, "the left circle", "--checkpoint", reader],
+        ["detect", photo, "circle", "--threshold", "0", "--checkpoint", reader],
+        ["match", photo, "a red circle above a square", *models],
+        ["search", str(photos), "a red circle", "--top", "2", *models],
+    ):
+        capsys.readouterr()
+        main([*command, "--device", "cuda", "--json"])
+        assert '"score"' in capsys.readouterr().out

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections import namedtuple
 
 import pytest
 import torch
@@ -17,7 +16,6 @@ from cite.cli.main import main
 from cite.cli.summary import describe
 from cite.errors import CiteError
 from cite.features.detector import Detector
-from cite.pipeline.cache import Cache
 from cite.training.data import GroundingData
 from cite.training.module import GroundingModule
 from cite.training.preparation import prepare
@@ -189,9 +187,3 @@ def test_the_cache_is_not_pruned_under_a_run(small, tmp_path, monkeypatch):
     (tmp_path / f"cache/jobs/{'0' * 32}.lock").touch()  # as a killed run leaves it
     main(prune)
     assert not list(tmp_path.glob("cache/jobs/*"))
-
-
-def test_small_sizes_are_not_rounded_to_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("shutil.disk_usage", lambda _: namedtuple("Usage", "free")(30e6))
-    with pytest.raises(CiteError, match=r"need 1\.50 MB.* 30\.0 MB free"):
-        Cache(tmp_path).require_space(1_500_000)

@@ -194,7 +194,7 @@ def test_the_faithful_recipe_asks_for_its_files_and_undoes_the_departures():
 
 def test_the_untrained_head_is_the_detector_and_a_candidate(run, small, on_detector, monkeypatch):
     def ever_worse(self, queries, batch_index):
-        self.log("val/accuracy", 1 / (1 + self.global_step), batch_size=1)
+        self.log("val/accuracy", 1 - self.global_step / 100, batch_size=1)
 
     monkeypatch.setattr(GroundingModule, "validation_step", ever_worse)
     metrics, _ = run(*small, *on_detector, "model=ranker")

@@ -108,7 +108,7 @@ def as_recorded(
     """A run that an earlier release began goes on with that release's defaults."""
     for key, (today, earlier) in EARLIER_DEFAULTS.items():
         group, name = key.split(".")
-        is_default = key not in typed and settings.get(group, {}).get(name, ...) == today
+        is_default = key not in typed and dotted(settings).get(key, ...) == today
         if is_default and recorded.get(key) == earlier:
             settings = settings | {group: settings[group] | {name: earlier}}
     if _starts_from_bundled(settings):
