@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from formats import WRITERS, contents, read, xywh
+from formats import WRITERS, contents, dump, photo, read, xywh
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -177,3 +177,11 @@ def test_one_wrong_byte_in_a_pickle_allocates_nothing(tmp_path):
     (tmp_path / "refs.p").write_bytes(b"\x80\x02]r\x00\x00\x00\x01.")  # place 2 ** 24 of the memo
     with pytest.raises(CiteError, match="damaged"):
         load_plain_pickle(tmp_path / "refs.p")
+
+
+def test_fractions_are_noticed_in_any_format(tmp_path):
+    photo(tmp_path / "a.jpg")
+    regions = [{"phrase": "cat", "bbox": [0.1, 0.2, 0.5, 0.9]}]
+    dump(tmp_path / "a.jsonl", {"filename": "a.jpg", "grounding": {"regions": regions}})
+    with pytest.raises(CiteError, match=r"a\.jsonl.*in fractions"):
+        open_index(DATASETS.build({"name": "odvg", "root": tmp_path}), Cache())

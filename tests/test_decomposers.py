@@ -10,6 +10,7 @@ import tiny_models
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 from servers import free_port, running, serving
 
 from cite.errors import CiteError
@@ -70,6 +71,15 @@ def chat_model(tmp_path_factory):
 def test_a_local_model(chat_model, tmp_path):
     decomposer = Prompted(LocalModel(chat_model, torch.device("cpu")), Cache(tmp_path))
     assert decomposer.decompose("A gray dog plays in the sand") == PARTS
+
+
+def test_a_model_that_lacks_a_layer_is_not_left_random(chat_model, tmp_path):
+    folder = Path(chat_model).copy(tmp_path / "cut")
+    weights = load_file(folder / "model.safetensors")
+    del weights["model.norm.weight"]
+    save_file({k: v.clone() for k, v in weights.items()}, folder / "model.safetensors")
+    with pytest.raises(CiteError, match=r"lack model\.norm\.weight"):
+        LocalModel(str(folder), torch.device("cpu")).reply([])
 
 
 def test_a_real_server_and_then_the_cache(chat_model, tmp_path):

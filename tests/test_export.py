@@ -57,7 +57,10 @@ def test_onnx_gives_the_same_boxes(
         "assign=kmeans",
         "model=ranker",
     )
-    main(["export", str(tmp_path / "out"), "--onnx", "--checkpoint", str(folder)])
+    # In a new interpreter, where no other test has imported what the exporter needs.
+    export = ["cite", "export", tmp_path / "out", "--onnx", "--checkpoint", folder]
+    done = subprocess.run([sys.executable, "-m", *export], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
     found = OnnxGrounder(tmp_path / "out").ground(Image.open(photo), PHRASES)
     for row, hit in zip(found, cite.load(folder, "cpu").ground(photo, PHRASES), strict=True):
         assert row["box"] == pytest.approx(hit.box, abs=0.2)

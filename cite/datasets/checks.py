@@ -5,27 +5,44 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
+from cite.boxes import Box
 from cite.datasets.base import Dataset, Sample
+from cite.datasets.units import FRACTION_LIMIT
 from cite.errors import CiteError, first_few
 from cite.images import SUFFIXES
 
 LARGEST_SIDE = 500_000  # pixels; also the limit of a box's coordinates
 NO_TEXT = re.compile("[\0\ud800-\udfff]")
+IN_FRACTIONS = "its boxes, like all the others, seem to be in fractions. Give them in pixels"
 LISTED = 10
 
 
 def checked_samples(dataset: Dataset) -> Iterator[tuple[str, Sample]]:
     """As `read`. It reports all the faulty photos together, at the end."""
-    faults: list[str] = []
+    faults: list[tuple[Sample, str]] = []
+    tiny: dict[str, Sample | None] = {}  # by data set: a photo, while no box has been in pixels
     for split, sample in dataset.read():
         if fault := _fault_of(sample):
-            files = _files_of(dataset.owner(sample), sample) if len(faults) < LISTED else ""
-            faults.append(f"{files}, photo {sample.id!r:.80}: {fault}.")
-        else:
-            yield split, sample
-    if faults:
-        further = [f"{len(faults) - LISTED:,} more photos have faults."] * (len(faults) > LISTED)
-        raise CiteError("\n".join(faults[:LISTED] + further))
+            faults.append((sample, fault))
+        elif boxes := _boxes_of(sample):
+            is_tiny = max(map(max, boxes)) < FRACTION_LIMIT
+            tiny[sample.origin] = tiny.get(sample.origin, sample) if is_tiny else None
+        yield split, sample
+    # Without its photo, a reader cannot scale fractions. That is reported as a missing photo.
+    faults += [(s, IN_FRACTIONS) for s in tiny.values() if s and dataset.photo_path(s).is_file()]
+    lines = [
+        f"{_files_of(dataset.owner(sample), sample)}, photo {sample.id!r:.80}: {fault}."
+        for sample, fault in faults[:LISTED]
+    ]
+    if len(faults) > LISTED:
+        lines.append(f"{len(faults) - LISTED:,} more photos have faults.")
+    if lines:
+        raise CiteError("\n".join(lines))
+
+
+def _boxes_of(sample: Sample) -> list[Box]:
+    listed = [box for phrase in sample.phrases for box in phrase.boxes]
+    return listed + [box for _, box in sample.ignored]
 
 
 def _fault_of(sample: Sample) -> str:
@@ -35,8 +52,7 @@ def _fault_of(sample: Sample) -> str:
     for text in chain(texts, (text for text, _ in sample.ignored)):
         if not isinstance(text, str) or NO_TEXT.search(text):
             return f"{text!r:.80} is not text"
-    boxes = (box for phrase in sample.phrases for box in phrase.boxes)
-    for box in chain(boxes, (box for _, box in sample.ignored)):
+    for box in _boxes_of(sample):
         if not all(abs(value) <= LARGEST_SIDE for value in box):
             return f"{list(box)!s:.80} is not a box in pixels"
     return ""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torchvision.ops  # noqa: F401  (the exporter knows NMS only if this comes first)
 from torch import Tensor, nn
 
 from cite import layouts, reading, selecting, wordings
@@ -260,7 +261,8 @@ def _write(
     shapes = [
         dict.fromkeys(range(varying.get(name, 0)), torch.export.Dim.DYNAMIC) for name in inputs
     ]
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for library in ("torch.onnx", "onnx_ir"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from cite.errors import CiteError, reason
+from cite.errors import CiteError, first_few, reason
 from cite.storage import Tensors, digest, file_digest
 
 # In any list of patterns the weights come last. Those in safetensors hold no code.
@@ -105,3 +105,13 @@ def load_pretrained(kind: Any, folder: Path, **options: Any) -> Any:
         return kind.from_pretrained(folder, trust_remote_code=False, **options)
     except (OSError, ValueError, SafetensorError, UnpicklingError) as error:
         raise CiteError(f"Cannot load the model in {folder}: {reason(error)}") from error
+
+
+def load_network(
+    kind: Any, folder: Path, unused: tuple[str, ...] = (), advice: str = "", **options: Any
+) -> Any:
+    """transformers leaves a layer random if the file lacks it. Only the `unused` may be."""
+    network, loaded = load_pretrained(kind, folder, output_loading_info=True, **options)
+    if missing := sorted(key for key in loaded["missing_keys"] if not key.startswith(unused)):
+        raise CiteError(f"The weights in {folder} lack {first_few(missing)}.{advice}")
+    return network

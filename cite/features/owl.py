@@ -118,7 +118,8 @@ class Owl:
         """(N, tokens), read at the end token, whose id is the largest. Padding has no effect."""
         places = torch.arange(ids.shape[1], device=ids.device)
         states = self._states(ids, places, places[:, None] >= places)
-        return self._phrases(states[torch.arange(len(ids), device=ids.device), ids.argmax(1)])
+        rows = torch.arange(ids.shape[0], device=ids.device)  # `len` would fix it in an export
+        return self._phrases(states[rows, ids.argmax(1)])
 
     def embed_texts(self, texts: Sequence[Sequence[int]]) -> Phrases:
         """The same for lists of ids, in about half the work.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cite.errors import CiteError, import_extra, reason
 from cite.features import gensim_calls
-from cite.features.hub import load_pretrained
+from cite.features.hub import load_network, load_pretrained
 from cite.words import normalise, split_words
 
 WINDOW = 5  # words on each side that count as a word's context
@@ -99,7 +99,9 @@ class HubWords:
         from transformers import AutoModel, AutoTokenizer
 
         self.tokenizer = load_pretrained(AutoTokenizer, folder)
-        self.model = load_pretrained(AutoModel, folder, use_safetensors=True).float().eval()
+        self.model = (
+            load_network(AutoModel, folder, ("pooler.",), use_safetensors=True).float().eval()
+        )
 
     def common_words(self, limit: int) -> list[str]:
         """Whole words of the tokenizer's own vocabulary, which lists frequent ones first."""

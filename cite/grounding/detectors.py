@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from cite.boxes import clip, extent, from_centres
-from cite.features.hub import Snapshot, load_pretrained, snapshot
+from cite.features.hub import Snapshot, load_network, load_pretrained, snapshot
 from cite.grounding.grounder import Grounder
 from cite.grounding.loading import EARLIER, is_bundled, open_model
 from cite.grounding.questions import Question
@@ -77,7 +77,7 @@ class GroundingDino(Finder):
     def loaded(self) -> tuple[Any, Any]:
         from transformers import AutoProcessor, GroundingDinoForObjectDetection
 
-        network = load_pretrained(
+        network = load_network(
             GroundingDinoForObjectDetection, self.hub.folder, use_safetensors=True
         )
         return network.float().to(self.device), load_pretrained(AutoProcessor, self.hub.folder)

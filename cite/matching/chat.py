@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import torch
 
 from cite.errors import CiteError, import_extra, reason
-from cite.features.hub import PATTERNS, load_pretrained, snapshot
+from cite.features.hub import PATTERNS, load_network, load_pretrained, snapshot
 
 Messages = list[dict[str, str]]
 
@@ -100,7 +100,7 @@ class LocalModel:
         if not tokenizer.chat_template:
             raise CiteError(f"{self.model} is not a chat model: it has no chat template.")
         dtype = "auto" if self.device.type == "cuda" else torch.float32
-        network = load_pretrained(
+        network = load_network(
             AutoModelForCausalLM, self.hub.folder, use_safetensors=True, dtype=dtype
         )
         return tokenizer, network.to(self.device)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from cite.errors import CiteError, import_extra, reason
 from cite.features.frozen import Frozen, freeze
-from cite.features.hub import SMALL_FILES, Snapshot, load_pretrained, snapshot
+from cite.features.hub import SMALL_FILES, Snapshot, load_network, load_pretrained, snapshot
 from cite.features.layers import Tower
 from cite.runtime import EncoderPrecision, Runtime, choose_encoder_precision, one_pass_at_a_time
 
@@ -94,17 +94,10 @@ class Clip(DualEncoder):
     def load(self) -> Any:
         import transformers
 
-        network, loaded = load_pretrained(
-            getattr(transformers, self.kind),
-            self.hub.folder,
-            weights_only=True,
-            output_loading_info=True,
-        )
-        if loaded["missing_keys"]:  # as in a BLIP that was trained for captioning
-            raise CiteError(
-                f"The model in {self.hub.folder} lacks weights for matching, such as "
-                f"{min(loaded['missing_keys'])}. Choose one that was trained for retrieval."
-            )
+        # A BLIP that was trained for captioning lacks some.
+        advice = " Choose a model that was trained for retrieval."
+        kind = getattr(transformers, self.kind)
+        network = load_network(kind, self.hub.folder, advice=advice, weights_only=True)
         self.processor = load_pretrained(transformers.AutoImageProcessor, self.hub.folder)
         self.tokenizer = load_pretrained(transformers.AutoTokenizer, self.hub.folder)
         self.crops_centre = bool(getattr(self.processor, "do_center_crop", False))

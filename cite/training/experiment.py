@@ -151,6 +151,7 @@ def evaluation_from(config: Config) -> tuple[Evaluation, str]:
     model = open_model(options.checkpoint, runtime)
     decided = {*SAVED_GROUPS, "recipe", "sampling", "optim", "init_from"}
     _keep_saved(model, config, decided, "the saved model decides it")
+    _refuse(config.typed_in("workers", "logger"), "an evaluation trains nothing")
     trained_on = model.config.training.get("dataset", "NAME")
     is_same_kind = options.dataset["name"] == trained_on
     if "dataset" not in config.typed and options.dataset["name"] == "shapes" and not is_same_kind:
