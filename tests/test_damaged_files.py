@@ -4,18 +4,23 @@ import json
 import math
 import re
 
+import h5py
+import numpy as np
 import pytest
 import torch
 from formats import WRITERS, contents, dump, photo, read, xywh
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from cite.datasets import DATASETS, recognise
 from cite.datasets.checks import checked_samples
 from cite.datasets.pickles import load_plain_pickle
 from cite.errors import CiteError
 from cite.export.labels import FORMATS, Labelled, write_labels
+from cite.features import PROPOSERS
 from cite.images import SUFFIXES
+from cite.matching import benchmarks
 from cite.pipeline.cache import Cache
 from cite.pipeline.index import open_index
 from cite.pipeline.photos import box_faults
@@ -185,3 +190,45 @@ def test_fractions_are_noticed_in_any_format(tmp_path):
     dump(tmp_path / "a.jsonl", {"filename": "a.jpg", "grounding": {"regions": regions}})
     with pytest.raises(CiteError, match=r"a\.jsonl.*in fractions"):
         open_index(DATASETS.build({"name": "odvg", "root": tmp_path}), Cache())
+
+
+def propose(folder):
+    proposer = PROPOSERS.build({"name": "files", "folder": folder})
+    boxes = proposer.propose(Image.new("RGB", (99, 99)), "a").boxes
+    assert len(boxes) and boxes.min() >= 0 and boxes.max() <= 99
+
+
+CHOICE = 'a dog sits,"dog,sit,mat",1,2,verb,True,False,False,x,y\n'
+CHOICES = f"sentence,pos_triplet,pos_image_id,neg_image_id,neg_value,subj_neg,verb_neg,obj_neg,pos_url,neg_url\n{CHOICE * 2}"
+CAPTIONS = '{"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [{"image_id": 1, "caption": "a dog"}]}'
+OTHER_FILES = {
+    "a.txt": ("1.0e+00 2 30 40 0.5\n5 6 70 80 0.1\n", propose),
+    "ComVG.csv": (CHOICES, lambda root: benchmarks.read_comvg(root, None)),
+    "svo_probes.csv": (CHOICES, lambda root: benchmarks.read_svo(root, None)),
+    "captions_val.json": (CAPTIONS, lambda root: benchmarks.read_coco(root, None, None)),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_FILES)
+@given(data=st.data())
+def test_so_are_proposals_and_benchmarks(tmp_path_factory, name, data):
+    (text, reader), root = OTHER_FILES[name], tmp_path_factory.mktemp("other")
+    (root / name).write_text(text)
+    reader(root)
+    (root / name).write_bytes(data.draw(damaged(text.encode())))
+    try:
+        reader(root)
+    except CiteError as error:
+        assert name in str(error)
+
+
+@settings(max_examples=8)
+@given(share=st.floats(0, 0.99))
+def test_a_cut_off_feature_file_is_named(tmp_path_factory, share):
+    path = (root := tmp_path_factory.mktemp("hdf5")) / "val_imfeats.h5"
+    with h5py.File(path, "w") as file:
+        file["pairs"], file["1_a_1"] = np.array([["1"], ["a"], ["1"]], "S"), np.ones(5)
+    assert read("hdf5", root)[1]
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    with pytest.raises(CiteError, match=path.name):
+        read("hdf5", root)

@@ -63,8 +63,9 @@ def test_divergence_is_a_failure(trained, small, tmp_path, monkeypatch):
         "on_train_start",
         lambda module: module.network.classifier.weight.data.mul_(-0.1),
     )
-    with pytest.raises(CiteError, match="diverged: val fell"):
-        train([*small, f"init_from={trained[1]}", ONCE], tmp_path / "b")
+    for _ in range(2):  # the second finds the checkpoint of its last epoch
+        with pytest.raises(CiteError, match="diverged: val fell"):
+            train([*small, f"init_from={trained[1]}", ONCE], tmp_path / "b")
     assert not list(tmp_path.glob("*/model"))
 
 

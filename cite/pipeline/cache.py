@@ -4,7 +4,7 @@ import json
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -82,13 +82,18 @@ class Cache:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """For a job that could not go on if its files were pruned."""
-        path = self.folder / JOBS / f"{uuid.uuid4().hex}.lock"
+        lock = FileLock(path := self.folder / JOBS / f"{uuid.uuid4().hex}.lock")
         try:
-            with FileLock(path):
-                yield
+            lock.acquire()
+        except OSError as error:
+            raise CiteError(
+                f"Cannot write to cache_dir={self.folder}: {error.strerror}."
+            ) from error
+        try:
+            yield
         finally:
-            with suppress(OSError):
-                path.unlink()
+            lock.release()
+            path.unlink(missing_ok=True)
 
     def require_idle(self) -> None:
         for path in self.folder.glob(f"{JOBS}/{'[0-9a-f]' * 32}.lock"):

@@ -233,4 +233,5 @@ def explaining() -> Iterator[None]:
     try:
         yield
     except HydraException as error:
-        raise CiteError(" ".join(str(error).partition("Config search path")[0].split())) from error
+        said = re.sub(r"\tbase_\w+", "", str(error).partition("Config search path")[0])
+        raise CiteError(" ".join(said.split())) from error

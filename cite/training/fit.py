@@ -115,6 +115,7 @@ def fit(
         if not resume and (experiment.architecture.starts_well or is_trained):
             trainer.validate(module, data, verbose=False)
         trainer.fit(module, data, ckpt_path=resume)
+    schedule.refuse_a_collapse()
     if schedule.best_weights:
         network.load_state_dict(schedule.best_weights)
     network.eval().to(experiment.device)

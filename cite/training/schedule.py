@@ -52,9 +52,11 @@ class Schedule(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
         if self.epochs == 1 and math.isinf(self.first_loss):
-            self.first_loss = max(ranks.gather(float(outputs["loss"])))
+            loss = float(outputs["loss"]) * trainer.accumulate_grad_batches  # Lightning divided it
+            self.first_loss = max(ranks.gather(loss))
 
-    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+    def refuse_a_collapse(self) -> None:
+        """After training. Or the model that it started with would pass for the result."""
         start, end = self.best_accuracy, self.last_accuracy
         if self.best_epoch == 0 and start >= WORTH_KEEPING and end < start / 2:
             raise _diverged(f"val fell from {start:.1%} to {end:.1%}, and no epoch gained")
