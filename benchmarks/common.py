@@ -3,13 +3,19 @@
 import logging
 import platform
 import sys
+import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import torch
 
+from cite.grounding.run_folder import CHECKPOINT
+from cite.training.checkpoints import TrainingData, go_on_as_begun
 from cite.training.config import compose
+from cite.training.data import GroundingData
 from cite.training.experiment import experiment_from
+from cite.training.fit import build_trainer, fit
 
 warnings.simplefilter("ignore")
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -25,6 +31,18 @@ def experiment(root, *overrides):
 
 def criterion(run, model):
     return run.architecture.criterion(model.network.assigner)
+
+
+def train_as_usual(run, model, splits, *callbacks):
+    """A run's training loop, with its checkpoints."""
+    train, val = splits["train"], splits["val"]
+    with tempfile.TemporaryDirectory() as folder:
+        begun = go_on_as_begun(run, Path(folder, CHECKPOINT))
+        trainer, schedule = build_trainer(run, Path(folder), begun)
+        trainer.callbacks.extend(callbacks)
+        trainer.checkpoint_callback.data = TrainingData(train.photos, val.photos)
+        data = GroundingData(train, val, run)
+        fit(trainer, schedule, run, model.network, criterion(run, model), data, is_trained=False)
 
 
 def seconds(work, *arguments):

@@ -8,15 +8,12 @@ Each is tested at its best epoch on val.
 import copy
 import io
 import sys
-import tempfile
-from pathlib import Path
 
 import torch
-from common import criterion, experiment, report
+from common import experiment, report, train_as_usual
 from dense import dense_step, shuffled_batches
 
 from cite.grounding.scoring import score_split
-from cite.training.fit import build_trainer, fit
 from cite.training.preparation import prepare
 
 SETTINGS = [
@@ -48,12 +45,6 @@ def train_densely(run, model, splits):
             dense_step(network, optimiser, queries, run.sampling, chance)
         epochs.append((accuracy(model, splits["val"]), copy.deepcopy(network.state_dict())))
     network.load_state_dict(max(epochs, key=lambda epoch: epoch[0])[1])
-
-
-def train_as_usual(run, model, splits):
-    with tempfile.TemporaryDirectory() as folder:
-        trained = model.network, criterion(run, model), splits["train"], splits["val"]
-        fit(*build_trainer(run, Path(folder)), run, *trained, is_trained=False)
 
 
 # How to train, for how many epochs, and with how many seeds. A dense epoch takes 40 times as long.

@@ -8,15 +8,13 @@ large data set supports the paper's 6,000 values.
 
 import io
 import sys
-import tempfile
 import time
 import zlib
 from copy import deepcopy
 from itertools import islice
-from pathlib import Path
 
 import torch
-from common import criterion, experiment, finish, print_hardware, report, seconds
+from common import criterion, experiment, finish, print_hardware, report, seconds, train_as_usual
 from dense import dense_logits, dense_step, shuffled_batches
 from lightning import Callback
 from torch.utils.flop_counter import FlopCounterMode
@@ -26,7 +24,6 @@ from cite.features.hglmm import Hglmm
 from cite.grounding.scoring import score_split
 from cite.runtime import has_bfloat16
 from cite.training.data import GroundingData
-from cite.training.fit import build_trainer, fit
 from cite.training.preparation import prepare
 
 SETTINGS = ["text=random", "dataset.train_photos=280"]
@@ -76,20 +73,7 @@ def dense_rates(run, steps=2):
 
 def train_epochs(run, model, splits):
     """The seconds of the last epoch, with loading and without validation."""
-    timer = EpochTimer()
-    with tempfile.TemporaryDirectory() as folder:
-        trainer, schedule = build_trainer(run, Path(folder))
-        trainer.callbacks.append(timer)
-        fit(
-            trainer,
-            schedule,
-            run,
-            model.network,
-            criterion(run, model),
-            splits["train"],
-            splits["val"],
-            is_trained=False,
-        )
+    train_as_usual(run, model, splits, timer := EpochTimer())
     return timer.seconds
 
 
