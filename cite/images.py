@@ -66,8 +66,9 @@ def photo_size(path: str | PathLike[str]) -> Size:
 
 def photo_files(folder: Folder) -> Iterator[os.DirEntry[str]]:
     for name, entry in walk(folder):
-        if name.lower().endswith(SUFFIXES) and os.path.isfile(entry):  # noqa: PTH113
-            yield entry
+        with suppress(OSError):  # a link that leads only to itself
+            if name.lower().endswith(SUFFIXES) and entry.is_file():
+                yield entry
 
 
 def photos_in(folder: Path) -> list[Path]:

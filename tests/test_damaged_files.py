@@ -164,7 +164,7 @@ def test_files_as_windows_saves_them_read_the_same(folder):
 
 
 def test_all_the_faulty_photos_are_named_together(tmp_path):
-    rows = ["a.jpg,cat,0,0,9,1e300", "b.jpg,dog,0,0,9,9", "c.jpg,d\0g,0,0,9,9"]
+    rows = ["a.jpg,cat,0,0,9,1e300", "b.jpg,dog,0,0,9,9", "c.jpg,dog,-1e9,0,9,9"]
     (tmp_path / "boxes.csv").write_text("\n".join(["image,phrase,x0,y0,x1,y1", *rows]))
     with pytest.raises(CiteError, match=r"(?s)boxes\.csv, photo 'a\.jpg'.*photo 'c\.jpg'"):
         open_index(DATASETS.build({"name": "table", "root": tmp_path}), Cache())

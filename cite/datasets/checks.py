@@ -12,7 +12,7 @@ from cite.errors import CiteError, first_few
 from cite.images import SUFFIXES
 
 LARGEST_SIDE = 500_000  # pixels; also the limit of a box's coordinates
-NO_TEXT = re.compile("[\0\ud800-\udfff]")
+NO_TEXT = re.compile("[\ud800-\udfff]")  # half a character, which no tokenizer takes
 IN_FRACTIONS = "its boxes, like all the others, seem to be in fractions. Give them in pixels"
 LISTED = 10
 
