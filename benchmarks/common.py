@@ -10,8 +10,6 @@ from pathlib import Path
 
 import torch
 
-from cite.grounding.run_folder import CHECKPOINT
-from cite.training.checkpoints import TrainingData, go_on_as_begun
 from cite.training.config import compose
 from cite.training.data import GroundingData
 from cite.training.experiment import experiment_from
@@ -35,13 +33,10 @@ def criterion(run, model):
 
 def train_as_usual(run, model, splits, *callbacks):
     """A run's training loop, with its checkpoints."""
-    train, val = splits["train"], splits["val"]
     with tempfile.TemporaryDirectory() as folder:
-        begun = go_on_as_begun(run, Path(folder, CHECKPOINT))
-        trainer, schedule = build_trainer(run, Path(folder), begun)
+        trainer, schedule = build_trainer(run, Path(folder))
         trainer.callbacks.extend(callbacks)
-        trainer.checkpoint_callback.data = TrainingData(train.photos, val.photos)
-        data = GroundingData(train, val, run)
+        data = GroundingData(splits["train"], splits["val"], run)
         fit(trainer, schedule, run, model.network, criterion(run, model), data, is_trained=False)
 
 

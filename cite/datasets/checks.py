@@ -22,9 +22,11 @@ def checked_samples(dataset: Dataset) -> Iterator[tuple[str, Sample]]:
     faults: list[tuple[Sample, str]] = []
     tiny: dict[str, Sample | None] = {}  # by data set: a photo, while no box has been in pixels
     for split, sample in dataset.read():
-        if fault := _fault_of(sample):
+        boxes = [box for phrase in sample.phrases for box in phrase.boxes]
+        boxes += [box for _, box in sample.ignored]
+        if fault := _fault_of(sample, boxes):
             faults.append((sample, fault))
-        elif boxes := _boxes_of(sample):
+        elif boxes:
             is_tiny = max(map(max, boxes)) < FRACTION_LIMIT
             tiny[sample.origin] = tiny.get(sample.origin, sample) if is_tiny else None
         yield split, sample
@@ -40,19 +42,14 @@ def checked_samples(dataset: Dataset) -> Iterator[tuple[str, Sample]]:
         raise CiteError("\n".join(lines))
 
 
-def _boxes_of(sample: Sample) -> list[Box]:
-    listed = [box for phrase in sample.phrases for box in phrase.boxes]
-    return listed + [box for _, box in sample.ignored]
-
-
-def _fault_of(sample: Sample) -> str:
+def _fault_of(sample: Sample, boxes: list[Box]) -> str:
     if sample.size and not 0 < min(sample.size) <= max(sample.size) <= LARGEST_SIDE:
         return f"its size cannot be {sample.size!s:.80}"
     texts = (text for p in sample.phrases for text in (p.text, p.caption, *p.categories))
     for text in chain(texts, (text for text, _ in sample.ignored)):
         if not isinstance(text, str) or NO_TEXT.search(text):
             return f"{text!r:.80} is not text"
-    for box in _boxes_of(sample):
+    for box in boxes:
         if not all(abs(value) <= LARGEST_SIDE for value in box):
             return f"{list(box)!s:.80} is not a box in pixels"
     return ""

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from cite.datasets.instances import without_suffix
-from cite.folders import entries, files_under
+from cite.folders import entries, walk
 from cite.images import SUFFIXES
 from cite.words import normalise
 
@@ -21,7 +21,9 @@ def photos_among(names: Iterable[str]) -> list[str]:
 
 
 def first_files(folder: Path, suffix: str, nested: bool = False) -> list[Path]:
-    names = files_under(folder) if nested else sorted(entry.name for entry in entries(folder))
+    names = (
+        (name for name, _ in walk(folder)) if nested else sorted(e.name for e in entries(folder))
+    )
     chosen = (name for name in names if name.lower().endswith(suffix))
     return [folder / name for name in islice(chosen, SAMPLED)]
 

@@ -19,7 +19,7 @@ from cite.grounding.absence import measure_absence
 from cite.grounding.detection import Detections
 from cite.grounding.routing import detail_for, readers
 from cite.grounding.run_folder import EXAMPLES, METRICS, PREDICTIONS
-from cite.grounding.saved import Model
+from cite.grounding.saved import Model, chosen_precisions
 from cite.grounding.scoring import Record, Scores, score_split
 from cite.images import read_photo
 from cite.pipeline.batches import FeatureSplit
@@ -76,7 +76,7 @@ class Evaluation:
             "annotation_notes": index.notes,
             "parameters": sum(weight.numel() for weight in model.network.parameters()),
             "scoring_seconds": scores.seconds,
-            "precision": model.chosen_precisions(),
+            "precision": chosen_precisions(model.source, model.config.precision, model.device),
             "departures": model.config.training.get("departures", []),
             **(extra or {}),
         }

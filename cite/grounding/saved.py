@@ -260,9 +260,6 @@ class Model:
             self.config.precision = "32-true"
         return self.source.set_precision(precision)
 
-    def chosen_precisions(self) -> dict[str, str]:
-        return chosen_precisions(self.source, self.config.precision, self.device)
-
     def check_sizes(self, found: Sizes) -> None:
         if found != self.config.sizes:
             raise CiteError(f"The model takes features of {self.config.sizes}, not {found}.")

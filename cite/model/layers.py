@@ -7,8 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-MOMENTUM = 0.1
-
 
 class Block(nn.Module):
     """Fully connected, batch norm, ReLU."""
@@ -17,7 +15,6 @@ class Block(nn.Module):
         super().__init__()
         self.linear = nn.Linear(inputs, outputs, bias=False)
         self.norm = nn.BatchNorm1d(outputs)
-        self.momentum = MOMENTUM
 
     def forward(self, rows: Tensor) -> Tensor:
         norm = self.norm
@@ -25,7 +22,7 @@ class Block(nn.Module):
         learning = self.training and len(rows) > 1
         statistics = norm.running_mean, norm.running_var
         return F.batch_norm(
-            self.linear(rows), *statistics, norm.weight, norm.bias, learning, self.momentum
+            self.linear(rows), *statistics, norm.weight, norm.bias, learning, norm.momentum or 0
         ).relu_()
 
     def folded(self) -> tuple[Tensor, Tensor]:
@@ -42,15 +39,15 @@ def settle_statistics(network: nn.Module, run: Callable[[Any], Any], batches: It
 
     The running ones trail by dozens of steps, which on small data is most of the training.
     """
-    blocks = [block for block in network.modules() if isinstance(block, Block)]
+    usual = {block: block.norm.momentum for block in network.modules() if isinstance(block, Block)}
     was_training = network.training
     network.eval()
     for count, batch in enumerate(batches, start=1):
-        for block in blocks:
-            block.training, block.momentum = True, 1 / count
+        for block in usual:
+            block.training, block.norm.momentum = True, 1 / count
         run(batch)
-    for block in blocks:
-        block.momentum = MOMENTUM
+    for block, momentum in usual.items():
+        block.norm.momentum = momentum
     network.train(was_training)
 
 

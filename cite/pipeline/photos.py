@@ -40,6 +40,14 @@ class Photos:
     def keep(self, chosen: np.ndarray) -> None:
         self.samples, self.digests = self.samples.select(chosen), self.digests[chosen]
 
+    def leave_out(self, marks: np.ndarray) -> int:
+        """The photos whose files the other side of a split has. Gives their number."""
+        shared = np.isin(self.marks, marks)
+        if shared.any():
+            self.keep(~shared)
+        self.shared_images = int(shared.sum())
+        return self.shared_images
+
 
 def listed_photos(dataset: Dataset, index: Index, split: str, backgrounds: bool = False) -> Photos:
     """The photos with phrases; of the train split, the seeded share that the user asked for.
@@ -147,23 +155,14 @@ def box_faults(sample: Sample, size: Size | None) -> Iterator[tuple[str, str]]:
 
 def leave_out_shared(train: Photos, held_out: list[Photos]) -> None:
     """Keep a photo out of training if the same file is also evaluated on."""
-    shared = np.isin(train.digests, np.concatenate([photos.digests for photos in held_out]))
-    if shared.any():
-        log.warning(
-            f"{shared.sum():,} train photos are also in val or test, and are not trained on."
-        )
-        train.keep(~shared)
-    train.shared_images = int(shared.sum())
+    if count := train.leave_out(np.concatenate([photos.marks for photos in held_out])):
+        log.warning(f"{count:,} train photos are also in val or test, and are not trained on.")
 
 
 def leave_out_trained(photos: Photos, trained_on: np.ndarray) -> None:
     """Keep a photo out of val and test if the model has learned from the same file."""
-    shared = np.isin(photos.marks, trained_on)
-    if photos.split == "train" or not shared.any():
-        return
-    photos.keep(~shared)
-    photos.shared_images = int(shared.sum())
-    if not photos.samples.phrase_counts.any():
+    is_held_out = photos.split != "train"
+    if is_held_out and photos.leave_out(trained_on) and not photos.samples.phrase_counts.any():
         raise CiteError(
             f"The model was trained on all these {photos.split} photos, so they would say nothing "
             "about new ones. Give it others, or score them as split=train."

@@ -11,7 +11,6 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from cite.errors import CiteError, DamagedFileError, reason
-from cite.grounding.saved import chosen_precisions
 from cite.pipeline.photos import Photos
 from cite.storage import digest, replacing
 from cite.training.settings import Experiment
@@ -69,9 +68,12 @@ class EachEpoch(Checkpoint):
 
     data: TrainingData  # set before training
 
-    def __init__(self, path: Path, begun: dict[str, Any]) -> None:
+    def __init__(self, path: Path, experiment: Experiment) -> None:
         self.path = path
-        self.begun = begun
+        self.begun = {
+            "precisions": experiment.chosen_precisions(),
+            "by_earlier_release": experiment.by_earlier_release,
+        }
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         trainer.save_checkpoint(self.path, weights_only=False)  # with the optimiser
@@ -86,21 +88,17 @@ class EachEpoch(Checkpoint):
             raise data_changed(self.path)
 
 
-def go_on_as_begun(experiment: Experiment, path: Path) -> dict[str, Any]:
-    """A continued run keeps its features and arithmetic, also on other hardware.
-
-    Gives what its checkpoints must record for that.
-    """
-    parts = experiment.source.parts
-    now = chosen_precisions(experiment.source, experiment.precision, experiment.device)
-    begun: dict[str, Any] = {"precisions": now, "by_earlier_release": False}
+def go_on_as_begun(experiment: Experiment, path: Path) -> None:
+    """A continued run keeps its features and arithmetic, also on other hardware."""
     if not path.exists():
-        return begun
+        return
     state = WholeFiles().load_checkpoint(path)["callbacks"][EachEpoch.__name__]
     if state["format_version"] > FORMAT_VERSION:
         raise CiteError(f"{path} is from a newer release. Upgrade CITE.")
-    begun = state.get("begun", begun | {"by_earlier_release": True})
-    for group, precision in begun["precisions"].items() - now.items():
+    parts, begun = experiment.source.parts, state.get("begun", {})
+    experiment.by_earlier_release = begun.get("by_earlier_release", True)
+    changed = begun.get("precisions", {}).items() - experiment.chosen_precisions().items()
+    for group, precision in changed:
         if group == "network":
             experiment.precision = precision
             continue
@@ -110,9 +108,8 @@ def go_on_as_begun(experiment: Experiment, path: Path) -> dict[str, Any]:
                 f"The run in {path.parent} began with {group}.precision={precision}, which this "
                 "hardware lacks. Continue it on a machine like the first, or start a new run."
             )
-    for part in parts.values() if begun["by_earlier_release"] else ():
+    for part in parts.values() if experiment.by_earlier_release else ():
         part.as_earlier()
-    return begun
 
 
 def data_changed(since: Path) -> CiteError:

@@ -18,6 +18,7 @@ from cite.model import Pairs, Queries
 from cite.pipeline.batches import DETAILED_PHOTOS, MAX_PHOTOS, FeatureSplit, batch_count
 from cite.pipeline.index import Samples
 from cite.runtime import NeedsMainProcess
+from cite.training.checkpoints import TrainingData
 from cite.training.lessons import Lessons
 from cite.training.resident import ResidentFeatures, room_on
 from cite.training.sampling import sample_pairs
@@ -119,6 +120,7 @@ class GroundingData(LightningDataModule):
             self.resident = ResidentFeatures.if_they_fit(train, device, room_on(device))
         self.train = Batches(self.resident.split if self.resident else train, sampling, lessons)
         self.val = Batches(val)
+        self.identity = TrainingData(train.photos, val.photos)
         is_stored = experiment.storage != "none" and train.phrases.complete
         self.workers = count_workers(experiment, is_stored)
         self.pins = device.type == "cuda" and self.workers > 0

@@ -7,7 +7,6 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from hydra.errors import HydraException
 from hydra.utils import instantiate
 from lightning import Callback, Trainer
 from lightning.pytorch import loggers
@@ -22,6 +21,7 @@ from cite.grounding.run_folder import CHECKPOINT, LOGS
 from cite.model import Criterion, Network
 from cite.runtime import choose_precision
 from cite.training.checkpoints import EachEpoch, WholeFiles
+from cite.training.config import explaining
 from cite.training.data import GroundingData
 from cite.training.module import GroundingModule
 from cite.training.schedule import Schedule
@@ -30,10 +30,7 @@ from cite.training.settings import Experiment, LoggerName
 log = logging.getLogger(__name__)
 
 
-def build_trainer(
-    experiment: Experiment, folder: Path, begun: dict[str, Any]
-) -> tuple[Trainer, Schedule]:
-    """`begun` is from `go_on_as_begun`."""
+def build_trainer(experiment: Experiment, folder: Path) -> tuple[Trainer, Schedule]:
     for name in ("lightning.pytorch", "lightning.fabric"):  # they list devices, and give tips
         logging.getLogger(name).setLevel(logging.WARNING)
     schedule = Schedule()
@@ -61,7 +58,7 @@ def build_trainer(
     if any(isinstance(callback, Checkpoint) for callback in callbacks):
         raise CiteError("trainer.callbacks: a run keeps its own checkpoint, and its best model.")
     if options.get("enable_checkpointing", True):
-        callbacks.append(EachEpoch(folder / CHECKPOINT, begun))
+        callbacks.append(EachEpoch(folder / CHECKPOINT, experiment))
     if options["enable_progress_bar"] and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(TQDMProgressBar())
     plugins = [WholeFiles(), experiment.cluster or LightningEnvironment()]
@@ -78,13 +75,11 @@ def _users_own(options: dict[str, Any], key: str) -> list[Any]:
     listed = given if isinstance(given, list) else [given]
     if not all(isinstance(item, dict) and "_target_" in item for item in listed):
         raise CiteError(f"Name each by its class, as in '+trainer.{key}=[{{_target_:my.Class}}]'.")
-    try:
+    with explaining():
         return [
             instantiate(item, _convert_="all", _execution_whitelist_=str(item["_target_"]))
             for item in listed
         ]
-    except HydraException as error:
-        raise CiteError(f"trainer.{key}: {' '.join(str(error).split())}") from error
 
 
 def fit(
@@ -99,17 +94,17 @@ def fit(
     """Train `network`, or continue from the checkpoint, and leave it with its best weights."""
     if experiment.trainer.get("max_epochs") is None:
         trainer.fit_loop.max_epochs = experiment.optimisation.epochs_for(len(data.plans))
-    saver = trainer.checkpoint_callback
     module = GroundingModule(
         network.train(),
         criterion,
         experiment.optimisation,
         experiment.seed,
         experiment.head is not None,
-        settles=not (isinstance(saver, EachEpoch) and saver.begun["by_earlier_release"]),
+        settles=not experiment.by_earlier_release,
     )
     resume = None
-    if isinstance(saver, EachEpoch):
+    if isinstance(saver := trainer.checkpoint_callback, EachEpoch):
+        saver.data = data.identity
         resume = ranks.on_main(lambda: saver.path if saver.path.exists() else None)
     with redirect_stdout(sys.stderr), _passing_on_interrupts(trainer.default_root_dir):
         if not resume and (experiment.architecture.starts_well or is_trained):

@@ -14,7 +14,6 @@ from cite import ranks
 from cite.errors import CiteError
 from cite.grounding.run_folder import METRICS, as_recorded, claim, recorded_settings
 from cite.logs import reporting
-from cite.pipeline.cache import Cache
 from cite.registry import parse
 from cite.storage import write_json
 from cite.training import launch
@@ -56,12 +55,11 @@ def run_job(task: Task, config: Config, folder: Path, in_sweep: bool = False) ->
         # Weight decay drives unused weights to denormal numbers, which are slow on Intel CPUs.
         torch.set_flush_denormal(True)
         stack.callback(torch.set_flush_denormal, False)
-        cache_dir = config.values["cache_dir"]
-        stack.enter_context(Cache(cache_dir and Path(str(cache_dir))).in_use())
         if task == "evaluate":
             ranks.on_main(lambda: stack.enter_context(claim(folder)))
             evaluation, split = evaluation_from(config)
-            return Run(folder, evaluation.write(split, folder))
+            with evaluation.cache.in_use():
+                return Run(folder, evaluation.write(split, folder))
 
         from cite.training.run import train  # Lightning is slow to import
 
@@ -69,7 +67,9 @@ def run_job(task: Task, config: Config, folder: Path, in_sweep: bool = False) ->
         config = config._replace(values=as_recorded(config.values, recorded, config.typed))
         config = suited_to_labels(config, recorded.get("model.name"))
         ranks.on_main(lambda: stack.enter_context(claim(folder, config.values)))
-        return Run(folder, train(replace(experiment_from(config), cluster=cluster), folder))
+        experiment = replace(experiment_from(config), cluster=cluster)
+        with experiment.cache.in_use():
+            return Run(folder, train(experiment, folder))
 
 
 def remove_if_empty(folder: Path) -> None:

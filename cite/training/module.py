@@ -86,8 +86,9 @@ class GroundingModule(LightningModule):
         self._agree_on_statistics()  # for the checkpoint, if no validation has run
 
     def on_validation_start(self) -> None:
-        with self.trainer.precision_plugin.forward_context():
-            settle_statistics(self.candidate, self.candidate.forward_training, self.recent)
+        if self.recent:
+            with self.trainer.precision_plugin.forward_context():
+                settle_statistics(self.candidate, self.candidate.forward_training, self.recent)
         self._agree_on_statistics()
 
     def _agree_on_statistics(self) -> None:

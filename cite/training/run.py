@@ -17,7 +17,7 @@ from cite.model import BoxCalibration, Calibration
 from cite.pipeline.batches import FeatureSplit
 from cite.pipeline.classes import Classes, asking_classes
 from cite.pipeline.splits import join_features
-from cite.training.checkpoints import EachEpoch, TrainingData, data_changed, go_on_as_begun
+from cite.training.checkpoints import TrainingData, data_changed, go_on_as_begun
 from cite.training.data import GroundingData, epoch_shares
 from cite.training.end_to_end import EndToEnd, with_pixels
 from cite.training.fit import build_trainer, fit
@@ -36,21 +36,18 @@ def train(experiment: Experiment, folder: Path) -> dict[str, Any]:
     A run that was stopped continues from its checkpoint, or from its saved model.
     """
     was_saved = ranks.on_main((folder / MODEL).exists)
-    begun = {} if was_saved else go_on_as_begun(experiment, folder / CHECKPOINT)
-    trainer, schedule = build_trainer(experiment, folder, begun)
+    if not was_saved:
+        go_on_as_begun(experiment, folder / CHECKPOINT)
+    trainer, schedule = build_trainer(experiment, folder)
     prepared = prepare(experiment)
     splits = prepared.splits
-    data = TrainingData(splits["train"].photos, splits["val"].photos)
     if not was_saved:
-        prepared.model.config.training["data"] = data.digest
-        if isinstance(saver := trainer.checkpoint_callback, EachEpoch):
-            saver.data = data
         _fit_and_save(trainer, schedule, experiment, prepared, folder)
 
     # From the saved folder, by the code of evaluate.py: what is reported is what was saved.
     model = load_model(folder / MODEL, experiment.cache.runtime(experiment.device))
-    # Models up to 0.5 do not say.
-    if model.config.training.get("data", data.digest) != data.digest:
+    recorded = was_saved and model.config.training.get("data")  # models up to 0.5 do not say
+    if recorded and recorded != TrainingData(splits["train"].photos, splits["val"].photos).digest:
         raise data_changed(folder / MODEL)
     summary = {key: v for key, v in model.config.training.items() if key in (*SUMMARY, "val_ap")}
     left_out = {
@@ -108,7 +105,7 @@ def _fit_and_save(
     best = schedule.best_accuracy if schedule.best_weights else None
     phrases = round(sum(share.phrases for share in epoch_shares(dataset, train.photos.samples)))
     figures = (schedule.epochs, schedule.best_epoch, best, len(train), phrases)
-    model.config.training |= dict(zip(SUMMARY, figures, strict=True))
+    model.config.training |= dict(zip(SUMMARY, figures, strict=True), data=data.identity.digest)
     if experiment.head:
         model.config.training |= {"val_accuracy": None, "val_ap": best}
     ranks.on_main(lambda: model.save(folder / MODEL))

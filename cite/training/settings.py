@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from cite.datasets import Dataset
 from cite.features import FeatureSource
-from cite.grounding.saved import Model
+from cite.grounding.saved import Model, chosen_precisions
 from cite.model import Architecture, Assignment
 from cite.model.instances import InstanceHead
 from cite.pipeline.cache import Cache, Storage
@@ -80,6 +80,10 @@ class Experiment:
     workers: int | None = None
     devices: int | list[int] = 1  # of each node
     cluster: Any = None  # Lightning's view of the launcher, in a run of several processes
+    by_earlier_release: bool = False  # whether it continues a run that 0.6 or earlier began
+
+    def chosen_precisions(self) -> dict[str, str]:
+        return chosen_precisions(self.source, self.precision, self.device)
 
     @property
     def head(self) -> InstanceHead | None:
