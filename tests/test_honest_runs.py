@@ -42,6 +42,27 @@ def test_photos_that_were_trained_on_are_never_scored_as_test(shapes_root, tmp_p
     assert other and other <= held_out and metrics["trained_on_images"] > len(other)
     assert "photos that the model was trained on" in describe(metrics, tmp_path)
 
+    model = run.folder / "model"  # as an earlier release left it
+    (model / "trained_on.safetensors").unlink()
+    config = json.loads((model / "config.json").read_text())
+    del config["training"]["splitting"]
+    (model / "config.json").write_text(json.dumps(config))
+    assert scored("earlier")[0] == {row["image"] for row in predictions(run.folder)}
+
+
+@pytest.mark.parametrize("setting", ["trainer.max_epochs=3", "workers=2", "logger=tensorboard"])
+def test_an_evaluation_refuses_what_only_training_heeds(trained, shapes_root, tmp_path, setting):
+    with pytest.raises(CiteError, match="an evaluation trains nothing"):
+        cite.evaluate(trained[1], shapes_root, setting, run_dir=tmp_path)
+
+
+def test_an_unused_caption_is_reported_in_python_too(trained, trained_reader, shapes_root, caplog):
+    photo = shapes_root / "flickr30k-images/test0.jpg"
+    cite.load(trained[1]).ground(photo, "a circle", caption="a circle")
+    cite.load(trained_reader[1]).ground(photo, ["a circle", "a square"], caption="a circle")
+    assert "does not use captions" in caplog.text and "'a square' is not in" in caplog.text
+    assert "'a circle' is not in" not in caplog.text
+
 
 def test_a_parents_photos_count_too(trained, run, small, shapes_root, tmp_path):
     root = shutil.copytree(shapes_root, tmp_path / "data")

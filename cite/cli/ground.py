@@ -1,7 +1,6 @@
 """`cite ground`."""
 
 import json
-import logging
 from argparse import Namespace
 from dataclasses import asdict
 
@@ -11,9 +10,6 @@ from cite.grounding.grounder import load
 from cite.grounding.questions import check_question
 from cite.grounding.results import Hit
 from cite.runtime import progress
-from cite.words import locate_phrases, split_words
-
-log = logging.getLogger(__name__)
 
 
 def run(options: Namespace) -> None:
@@ -22,9 +18,6 @@ def run(options: Namespace) -> None:
         raise CiteError("Give a PHRASE to find, such as 'a red hat', or an --example.")
     job = PhotoJob(options)
     grounder = load(options.checkpoint, options.device, options.precision)
-    if options.caption:
-        texts = [phrase for phrase in question.phrases if isinstance(phrase, str)]
-        _warn_about_caption(texts, options.caption, grounder.model.reads_captions)
 
     rows = []
     outcomes = grounder.stream(job.photos, [question] * len(job.photos), options.top, job.tiles)
@@ -36,15 +29,6 @@ def run(options: Namespace) -> None:
     if options.json:
         print(json.dumps(rows, indent=2))
     job.finish()
-
-
-def _warn_about_caption(phrases: list[str], caption: str, reads_captions: bool) -> None:
-    if not reads_captions:
-        log.warning("This model does not use captions; each phrase is answered alone.")
-        return
-    for phrase in phrases:
-        if locate_phrases([split_words(phrase)], split_words(caption)) == [None]:
-            log.warning(f"{phrase!r} is not in the caption, so it is answered alone.")
 
 
 def _line(hit: Hit) -> str:

@@ -174,6 +174,7 @@ class Grounder:
         prepare_detail(self.model.source, self.model.whole_detail)  # here, with all the cores
         prompts = dict.fromkeys(prompt for question in questions for prompt in question.phrases)
         self.prompter.check(list(prompts), detecting=False)
+        self.prompter.check_captions(questions)
         detail = self.model.whole_detail.within(tiles)
         most = max((len(question.phrases) for question in questions), default=0)
         size = min(DETAILED_PHOTOS if detail.pixels else MAX_PHOTOS, PHRASES_AT_ONCE // (most or 1))

@@ -18,6 +18,7 @@ from cite.pipeline.phrase_store import PhraseStore, RecentPhrases
 from cite.regions import Regions, two_bytes
 from cite.tiles import Detail
 from cite.wordings import unreadable
+from cite.words import locate_phrases, split_words
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +67,18 @@ class Prompter:
         for text, (model, match) in zip(texts, self.readers(texts, detecting), strict=True):
             if unread := not match and model.unread_words(model.source.canonical(text), detecting):
                 log.warning(f"This model cannot read {' '.join(unread)[:200]!r} in {text[:60]!r}.")
+
+    def check_captions(self, questions: Sequence[Question]) -> None:
+        """No caption is passed over in silence either."""
+        captioned = {
+            (p, one.caption): None for one in questions for p in one.phrases if one.caption
+        }
+        if captioned and not self.model.reads_captions:
+            log.warning("This model does not use captions; each phrase is answered alone.")
+            return
+        for phrase, caption in (pair for pair in captioned if isinstance(pair[0], str)):
+            if locate_phrases([split_words(phrase)], split_words(caption)) == [None]:
+                log.warning(f"{phrase!r} is not in the caption, so it is answered alone.")
 
     def _reader_of(self, example: Example) -> Reader:
         self._features_of(example)

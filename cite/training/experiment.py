@@ -1,6 +1,8 @@
 """From a config to an experiment or an evaluation, refusing settings that cannot work together."""
 
 from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
 from cite.datasets import DATASETS
 from cite.datasets.splitting import SPLITTING
@@ -9,6 +11,7 @@ from cite.features import FEATURES, Can, FeatureSource
 from cite.features.encoders import REGISTRIES as ENCODER_GROUPS
 from cite.grounding.evaluation import Evaluation
 from cite.grounding.loading import open_model
+from cite.grounding.run_folder import MODEL, recorded_settings
 from cite.grounding.saved import Model
 from cite.model import ASSIGNMENTS, NETWORKS, Architecture
 from cite.model.instances import InstanceHead
@@ -24,6 +27,9 @@ from cite.training.options import EvaluateOptions, TrainOptions
 from cite.training.settings import Experiment
 
 TRAINING_ONLY = TrainOptions.model_fields.keys() - EvaluateOptions.model_fields.keys()
+DEVICE_KEYS = {
+    f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy", "precision")
+}
 SAVED_GROUPS = ("features", "model", "assign", "system")  # besides the source's own
 
 
@@ -151,14 +157,15 @@ def evaluation_from(config: Config) -> tuple[Evaluation, str]:
     model = open_model(options.checkpoint, runtime)
     decided = {*SAVED_GROUPS, "recipe", "sampling", "optim", "init_from"}
     _keep_saved(model, config, decided, "the saved model decides it")
-    _refuse(config.typed_in("workers", "logger"), "an evaluation trains nothing")
+    of_training = config.typed_in("workers", "logger", "trainer")
+    _refuse((key for key in of_training if key not in DEVICE_KEYS), "an evaluation trains nothing")
     trained_on = model.config.training.get("dataset", "NAME")
     is_same_kind = options.dataset["name"] == trained_on
     if "dataset" not in config.typed and options.dataset["name"] == "shapes" and not is_same_kind:
         raise CiteError(f"Name the data set to evaluate on, as in dataset={trained_on}.")
 
     # Unless told otherwise, split and compute as the training run did, so that its figure repeats.
-    own = model.config.training.get("splitting", {}) if is_same_kind else {}
+    own = _splitting_of(model, Path(options.checkpoint).expanduser()) if is_same_kind else {}
     kept = (key for key in SPLITTING if key in own and f"dataset.{key}" not in config.typed)
     dataset = DATASETS.build(options.dataset | {key: own[key] for key in kept})
     if "trainer.precision" in config.typed:
@@ -170,6 +177,14 @@ def evaluation_from(config: Config) -> tuple[Evaluation, str]:
             raise CiteError("proposals_folder is for models trained with proposals=files.")
         proposer.change("folder", options.proposals_folder)
     return Evaluation(model, dataset, cache, storage, options.baseline(runtime)), options.split
+
+
+def _splitting_of(model: Model, path: Path) -> dict[str, Any]:
+    """Up to 0.6, only a model's run folder recorded it."""
+    if "splitting" in model.config.training:
+        return model.config.training["splitting"]
+    recorded = recorded_settings(path.parent if path.name == MODEL else path)
+    return {key: recorded[name] for key in SPLITTING if (name := f"dataset.{key}") in recorded}
 
 
 def _keep_saved(model: Model, config: Config, groups: Iterable[str], why: str) -> None:
