@@ -22,7 +22,7 @@ from cite.layouts import (
     Placed,
     Relation,
 )
-from cite.reading import NAME, ROLE, ROLES, read
+from cite.reading import NAME, ROLE, ROLES, names_in, read
 from cite.wordings import Match, Wordings, families
 
 LEFT_OUT = -10  # added to the logit of the box that stands in where no object fits
@@ -124,6 +124,16 @@ class Selector:
     def _classes(self, name: str) -> list[int]:
         match = self.wordings.by_words(name)
         return self.classes[match.place] if match else []
+
+
+def match_class(
+    wordings: Wordings, selector: Selector | None, phrase: str, cosines: Sequence[float]
+) -> Match | None:
+    """The class that a phrase asks for, given its cosine with each."""
+    if wordings.is_coincidence(phrase, cosines):
+        return None
+    match = wordings.match(phrase, names_in(phrase)[0], cosines)
+    return match or (selector.match(phrase) if selector else None)
 
 
 def _outline(phrase: str) -> tuple[list[str], list[list[str]]]:

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cite.reading import noun_of, plain_name, with_article
+from cite.reading import names_in, noun_of, plain_name, with_article
 
 LETTER_RUN = re.compile(r"[^\W_]+[+#]*")
 LEAD_IN = re.compile(
@@ -20,6 +20,9 @@ LONGEST_NAME = 6  # words; a longer phrase needs all the tokens that a detector 
 # The cosine of two phrases' embeddings. In OWL-ViT, "sofa" and "couch" have 0.95, "bike" and
 # "bicycle" 0.88, and "man" and "woman" 0.78.
 SYNONYMS = 0.85
+# "Printed circuit board" has 0.47 with "PCB", and "red blood cell" 0.41 with "platelets". Phrases
+# that share only their initials, such as "red ball cap", stayed under this.
+SAME_FIELD = 0.2
 # After these, or after one letter, a full stop ends no phrase.
 ABBREVIATIONS = "mr|mrs|ms|dr|st|mt|jr|sr|no|vs|approx|etc|ft|in|oz|lb"
 FULL_STOP = re.compile(rf"\b(?:{ABBREVIATIONS}|[^\W\d])\.|(?<!\.)(\.)(?:\s|$)", re.IGNORECASE)
@@ -70,6 +73,14 @@ class Wordings:
         for plural in _plurals(words):
             if (match := self.known.get(plural)) and not match.plural:
                 return match
+        return self._by_initials(words)
+
+    def is_coincidence(self, phrase: str, cosines: Sequence[float]) -> bool:
+        """Whether the phrase has a class's initials, but nothing to do with any class."""
+        names = (phrase, *names_in(phrase)) if max(cosines) < SAME_FIELD else ()
+        return any(self._by_initials(_words(name)) for name in names)
+
+    def _by_initials(self, words: Sequence[str]) -> Match | None:
         initials = "".join(word[0] for word in words)
         return self.acronyms.get(initials) if LINKS.isdisjoint(words) else None
 

@@ -16,6 +16,7 @@ from cite.grounding.average_precision import InstanceTally, judge_instances
 from cite.grounding.calibration import fit_best_boxes, fit_detection
 from cite.model import BoxCalibration, Detected, Instances, decode_instances
 from cite.model.refiner import CONTEXT, DEVIATION, MEAN, cut_crops, mirrored, to_boxes, to_edges
+from cite.selecting import Selector, match_class
 from cite.tiles import LARGE, OVERLAP, placed, tile_windows
 from cite.wordings import Match, Wordings, as_caption
 
@@ -250,6 +251,16 @@ def test_other_phrases_are_no_class(phrase):
 
 def test_a_description_does_not_spell_out_a_name_in_capitals():
     assert Wordings(["CAT", "WBC"]).by_words("a child at table") is None
+
+
+@pytest.mark.parametrize("phrase", ["red ball cap", "the leftmost red ball cap"])
+def test_initials_count_only_in_a_phrase_that_is_near_some_class(phrase):
+    names = ["RBC", "Platelets"]
+    near, far = (
+        match_class(Wordings(names), Selector(names), phrase, [0.1, cosine])
+        for cosine in (0.4, 0.1)
+    )
+    assert near.place == 0 and far is None
 
 
 def test_only_plain_words_are_synonyms():

@@ -22,7 +22,7 @@ from tokenizers import Tokenizer
 
 from cite.layouts import Placed
 from cite.reading import GAPS, names_in, noun_of, plain_name, read, spellings
-from cite.selecting import LEFT_OUT, Selection, Selector
+from cite.selecting import LEFT_OUT, Selection, Selector, match_class
 from cite.wordings import Wordings, as_caption, is_plural, names_one, separate_phrases, unreadable
 
 
@@ -195,8 +195,7 @@ class OnnxGrounder:
         embedding = self._read(text, regions)[-1] if self.taught else None
         for own, wordings, selector, graph in self.taught:
             cosines = (own["embeddings"] @ embedding).tolist()
-            match = wordings.match(text, names_in(text)[0], cosines)
-            if not (match := match or (selector.match(text) if selector else None)):
+            if not (match := match_class(wordings, selector, text, cosines)):
                 continue
             if selector:
                 if graph not in found:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from cite.features import FeatureSource, Phrases
 from cite.pipeline.phrase_store import PhraseStore
-from cite.reading import names_in
-from cite.selecting import Selector
+from cite.selecting import Selector, match_class
 from cite.wordings import Match, Wordings
 
 
@@ -22,7 +21,6 @@ class Vocabulary:
     def match(self, texts: Sequence[str], phrases: Phrases) -> list[Match | None]:
         cosines = phrases.embeddings.float() @ self.phrases.embeddings.float().T
         return [
-            self.wordings.match(text, names_in(text)[0], row)
-            or (self.selector.match(text) if self.selector else None)
+            match_class(self.wordings, self.selector, text, row)
             for text, row in zip(texts, cosines.tolist(), strict=True)
         ]
