@@ -1,17 +1,14 @@
 import json
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 import tiny_models
 import torch
-from filelock import FileLock
 from hypothesis import settings
 
 import cite
 from cite.datasets import DATASETS
-from cite.storage import tensors_digest
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -154,24 +151,3 @@ def predictions():
     return lambda folder: list(
         map(json.loads, (folder / "predictions.jsonl").read_text().splitlines())
     )
-
-
-@pytest.fixture
-def traced_once(tmp_path_factory, monkeypatch):
-    """Exports share the graphs that hold no trained weight, also between the workers."""
-    from cite.export import onnx_graphs
-
-    write, home = onnx_graphs._write, tmp_path_factory.getbasetemp()
-    home = home.parent if "PYTEST_XDIST_WORKER" in os.environ else home
-
-    def shared(graph, inputs, outputs, path, **varying):
-        if not isinstance(graph, onnx_graphs.PhotoGraph | onnx_graphs.NmsGraph):
-            return write(graph, inputs, outputs, path, **varying)
-        folder = home / f"traced-{tensors_digest(graph.state_dict())}"
-        with FileLock(f"{folder}.lock"):
-            if not (folder / path.name).exists():
-                folder.mkdir(exist_ok=True)
-                write(graph, inputs, outputs, folder / path.name, **varying)
-        shutil.copytree(folder, path.parent, dirs_exist_ok=True)
-
-    monkeypatch.setattr(onnx_graphs, "_write", shared)

@@ -230,7 +230,6 @@ def test_init_from_the_same_classes_goes_on_from_its_weights(run, taught, discs,
         run(f"dataset.root={table}", f"init_from={taught[1]}", "model=ranker")
 
 
-@pytest.mark.usefixtures("traced_once")
 def test_onnx_detects_and_grounds_as_the_package(stacked, taught, photo, tmp_path, monkeypatch):
     from cite.export.onnx_graphs import export_onnx
     from cite.export.onnx_runner import OnnxGrounder

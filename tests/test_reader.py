@@ -156,7 +156,6 @@ def test_a_large_photo_is_detected_in_tiles(taught, photo):
     assert len(tiled) > len(whole) and (tiled.boxes[:, 2:] > tiled.boxes[:, :2]).all()
 
 
-@pytest.mark.usefixtures("traced_once")
 def test_onnx_reads_as_the_package(taught, photo, tmp_path, monkeypatch):
     from cite.export.onnx_graphs import export_onnx
     from cite.export.onnx_runner import OnnxGrounder
