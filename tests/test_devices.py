@@ -2,13 +2,14 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 from cite.errors import CiteError
-from cite.features.frozen import InTorch
+from cite.features.frozen import InOpenVino, InTorch
 from cite.phrases import Phrases
 from cite.runtime import choose_device
 
@@ -50,3 +51,18 @@ def test_only_copies_to_cuda_go_unawaited(monkeypatch):
     )
     phrases.to(torch.device("mps"))
     assert set(waits) == {False}
+
+
+def test_no_thread_joins_a_graphs_first_run():
+    events = []
+
+    def infer(inputs, share_inputs):
+        events.append("start")
+        time.sleep(0.02)
+        events.append("end")
+        return SimpleNamespace(to_tuple=lambda: inputs)
+
+    frozen = InOpenVino(SimpleNamespace(create_infer_request=lambda: SimpleNamespace(infer=infer)))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(frozen, torch.zeros(4, 1)))
+    assert events[:2] == ["start", "end"]

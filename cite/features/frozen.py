@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from cite.runtime import EncoderPrecision, Runtime, has_bfloat16, one_pass_at_a_
 from cite.storage import digest, file_digest, replacing
 
 type Frozen = Callable[..., Any]  # a tensor and perhaps its mask in; float32 tensors out
+
+# OpenVINO's bindings fill static tables on first use. Two threads there deadlock on the GIL.
+_FIRST_RUN = Lock()
 
 
 def freeze(
@@ -50,8 +54,17 @@ class InTorch:
 class InOpenVino:
     def __init__(self, graph: Any) -> None:
         self.graph = graph
+        self.has_run = False
 
     def __call__(self, *inputs: Tensor) -> Any:
+        if self.has_run:
+            return self._infer(inputs)
+        with _FIRST_RUN:
+            outputs = self._infer(inputs)
+        self.has_run = True
+        return outputs
+
+    def _infer(self, inputs: Sequence[Tensor]) -> Any:
         # A request of its own, so that threads can share the graph.
         request = self.graph.create_infer_request()
         results = request.infer([part.contiguous().numpy() for part in inputs], share_inputs=True)
